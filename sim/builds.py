@@ -17,7 +17,7 @@ from systolica.sim import toolchain
 
 KEPT_BUILDS = 64
 SOURCES = {
-    "isa": "config encoding instructions operands registers tiles",
+    "isa": "config encoding instructions/* operands registers tiles",
     "hdl": "*",
     "gen": "emit",
     "sim": "memory settings system",

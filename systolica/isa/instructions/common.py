@@ -1,0 +1,101 @@
+"""What the instructions share: widths, named values, and the waits."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import ClassVar
+
+WAIT_BITS = 6
+INDEX_BITS = 24
+"""Width of an instruction's index: a program has fewer than 2**24 instructions."""
+OPERAND_BITS = 9
+"""Width of an 8-bit value less its zero point, as the array multiplies it."""
+ACCUMULATOR_BITS = 32
+FACTOR_BITS = 17
+"""Width of a 16-bit value less its zero point, as element-wise multiplication takes it."""
+PLANE_BITS = 8
+"""The array multiplies a 16-bit operand as two planes: its signed high and unsigned low bytes."""
+WHOLE_BYTES = 8
+"""Size of a product that is stored as it is."""
+SHIFT_BITS = 6
+TABLE_ENTRIES = 256
+MAX_INTEGER_BITS = 6
+"""Of the 16-bit argument of a sigmoid or a tanh."""
+
+
+class Unit(IntEnum):
+    """The five units. Each runs its own instruction, in order, from a queue of its own."""
+
+    READ_HOST = 0
+    READ_WEIGHTS = 1
+    MATRIX = 2
+    ACTIVATE = 3
+    WRITE_HOST = 4
+
+
+class Type(IntEnum):
+    """The type of the values in a tensor."""
+
+    INT8 = 0
+    UINT8 = 1
+    INT16 = 2
+    INT32 = 3
+
+    @property
+    def size(self) -> int:
+        """Bytes in a value."""
+        return (1, 1, 2, 4)[self]
+
+    @property
+    def range(self) -> range:
+        """The values of the type."""
+        low = 0 if self is Type.UINT8 else -(2 ** (8 * self.size - 1))
+        return range(low, low + 2 ** (8 * self.size))
+
+
+class Rounding(IntEnum):
+    """How ``product / 2**shift`` becomes an integer."""
+
+    HALF_UP = 0
+    HALF_AWAY = 1
+    HALF_EVEN = 2
+    DOUBLE = 3
+    """gemmlowp's: half up at bit 31, then half away from zero. Half up if ``shift <= 31``."""
+    FLOAT32 = 4
+    """Half to even at 24 significant bits, then half to even. From 1,024 on, only the latter."""
+
+
+class Function(IntEnum):
+    """What ``activate`` does with its source."""
+
+    SUM = 0
+    """Sum the pool window. With the default 1×1 window, that is the value itself."""
+    MAX = 1
+    ADD = 2
+    MULTIPLY = 3
+    SOFTMAX = 4
+    SIGMOID = 5
+    TANH = 6
+
+
+CURVES = (Function.SIGMOID, Function.TANH)
+"""The functions of the sigmoid unit."""
+
+Waits = tuple[int, ...]
+NO_WAITS: Waits = (0,) * len(Unit)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instruction:
+    """What every instruction has: an opcode and its waits.
+
+    ``waits[unit] == n`` holds the instruction back until ``unit`` has finished the n-th most
+    recent instruction that it was dealt; 0 is no wait. A unit starts and finishes instructions in
+    order but overlaps them. That is safe, except for an ``activate`` that reads what an earlier
+    one wrote: it waits for its own unit.
+    """
+
+    opcode: ClassVar[int]
+    mnemonic: ClassVar[str]
+    unit: ClassVar[Unit | None] = None
+
+    waits: Waits = NO_WAITS

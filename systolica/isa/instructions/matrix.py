@@ -1,0 +1,144 @@
+"""The two instructions that feed the array: with weights, and with vectors."""
+
+from dataclasses import dataclass
+
+from systolica.isa import operands as kind
+from systolica.isa.config import Config, ceil_div
+from systolica.isa.instructions.common import (
+    OPERAND_BITS,
+    Instruction,
+    Unit,
+)
+from systolica.isa.operands import operand
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadWeights(Instruction):
+    """Push tiles of ``rows × cols`` weights, less their zero point, into the Weight FIFO.
+
+    From weight memory come ``tiles`` consecutive tiles, row by row, each row padded to whole bus
+    beats. From the buffer comes a ``depth × width`` matrix, cut into tiles down each group of
+    ``cols`` columns in turn, with zeros beyond its edges. Its weight ``[k, n]`` is the byte at
+    ``source + k*step + n``, or at ``source + n*step + k`` if ``transpose``.
+
+    The instruction is finished when its last row is in the FIFO.
+    """
+
+    opcode, mnemonic, unit = 2, "read_weights", Unit.READ_WEIGHTS
+
+    address: int = operand("First byte in weight memory, on a bus beat", kind.memory_address)
+    tiles: int = operand("Tiles from weight memory", kind.count, 1)
+    unsigned: int = operand("Weights are uint8", kind.flag, feature="weight_zero_point")
+    zero_point: int = operand(
+        "Subtracted from each weight; the result wraps to nine bits",
+        kind.signed(OPERAND_BITS),
+        feature="weight_zero_point",
+    )
+    from_buffer: int = operand("Read the Unified Buffer", kind.flag, feature="buffer_weights")
+    source: int = operand("First byte in the buffer", kind.buffer_address, feature="buffer_weights")
+    depth: int = operand("Rows of the matrix", kind.count, 1, feature="buffer_weights")
+    width: int = operand("Columns of the matrix", kind.count, 1, feature="buffer_weights")
+    transpose: int = operand("The buffer holds it by columns", kind.flag, feature="buffer_weights")
+    step: int = operand(
+        "From line to line in the buffer",
+        kind.buffer_address,
+        derived=lambda i, c: i.from_buffer * (i.depth if i.transpose else i.width),
+        feature="buffer_weights",
+    )
+
+    def tiles_pushed(self, config: Config) -> int:
+        """Tiles that the instruction puts into the Weight FIFO."""
+        if self.from_buffer:
+            return ceil_div(self.depth, config.rows) * ceil_div(self.width, config.cols)
+        return self.tiles
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixMultiply(Instruction):
+    """Multiply vectors from the Unified Buffer by tiles from the Weight FIFO.
+
+    ::
+
+        for g in groups, ky in kernel_height, kx in kernel_width, k in range(0, depth, rows):
+            tile = the next in the Weight FIFO
+            for y in height, x in width:
+                line = y*y_step + ky*kernel_y_step - pad_top
+                byte = x*x_step + kx*kernel_x_step - pad_left + g*group_step + k
+                vector[i] = buffer[source + line + byte + i] - zero_point
+                accumulators[accumulator + (g*height + y)*width + x] += vector @ tile
+
+    ``vector[i]`` is padding, and zero, unless ``0 <= line < y_limit``, ``0 <= byte + i < x_limit``
+    and ``k + i < depth``. A group's first tile overwrites its accumulators unless ``accumulate``.
+    Sums wrap at 32 bits.
+
+    If ``depthwise``, there is no ``k`` loop, and a vector has ``cols`` channels, padding where
+    ``g*cols + i >= depth``. Column ``c`` adds up ``vector(y + i, x + j)[c]`` times the weight in
+    row ``(window_height - 1 - i)*config.window_width + j``, over the window's ``i`` and ``j``. If
+    ``window_height > 1``, then ``width + window_width - 1`` may not exceed ``line_pixels``.
+
+    If ``wide`` and not ``depthwise``, the inputs are ``depth`` int16 values with no zero point, so
+    ``k`` counts twice in ``byte``. Each pixel gives two vectors and two rows: first of its high
+    bytes, signed, then of its low bytes, unsigned. ``skip`` rows lie between one pixel's and the
+    next's, to be filled by the other plane of 16-bit weights.
+    """
+
+    opcode, mnemonic, unit = 3, "matrix_multiply", Unit.MATRIX
+
+    source: int = operand("First byte of the input", kind.buffer_address)
+    accumulator: int = operand("First row of the result", kind.accumulator_row)
+    accumulate: int = operand("Add to the accumulators", kind.flag)
+    unsigned: int = operand("Inputs are uint8", kind.flag)
+    zero_point: int = operand(
+        "Subtracted from each input; the result wraps to nine bits", kind.signed(OPERAND_BITS)
+    )
+    depth: int = operand(
+        "Values at each kernel position; channels if depthwise",
+        kind.count,
+        1,
+        derived=lambda i, c: c.rows,
+    )
+    width: int = operand("Vectors in a line", kind.count, 1)
+    x_step: int = operand(
+        "From vector to vector",
+        kind.buffer_address,
+        derived=lambda i, c: i.depth * i.planes % c.buffer_bytes,
+    )
+    height: int = operand("Lines", kind.count, 1)
+    y_step: int = operand(
+        "From line to line",
+        kind.buffer_address,
+        derived=lambda i, c: i.width * i.x_step % c.buffer_bytes,
+    )
+    groups: int = operand("Groups of `cols` outputs", kind.count, 1)
+    group_step: int = operand("From one group's input to the next's", kind.buffer_address)
+    kernel_width: int = operand("Kernel positions across", kind.count, 1)
+    kernel_x_step: int = operand("From one to the next", kind.buffer_address)
+    kernel_height: int = operand("Kernel positions down", kind.count, 1)
+    kernel_y_step: int = operand("From one to the next", kind.buffer_address)
+    pad_left: int = operand("Bytes of padding before each line", kind.buffer_address)
+    pad_top: int = operand("Bytes of padding before the first line", kind.buffer_address)
+    x_limit: int = operand(
+        "Where a line ends", kind.buffer_size, 1, derived=lambda i, c: c.buffer_bytes
+    )
+    y_limit: int = operand(
+        "Where the lines end", kind.buffer_size, 1, derived=lambda i, c: c.buffer_bytes
+    )
+    depthwise: int = operand("Each column filters its own channel", kind.flag, feature="depthwise")
+    window_width: int = operand(
+        "Taps across the window", lambda c: range(1, c.window_width + 1), 1, feature="depthwise"
+    )
+    window_height: int = operand(
+        "Taps down the window", lambda c: range(1, c.window_height + 1), 1, feature="depthwise"
+    )
+    wide: int = operand("Inputs are int16", kind.flag, feature="wide_operands")
+    skip: int = operand("Rows left alone after a pixel", kind.unsigned(2), feature="wide_operands")
+
+    @property
+    def planes(self) -> int:
+        """Vectors, and rows of the result, for each pixel."""
+        return 2 if self.wide and not self.depthwise else 1
+
+    def tiles_popped(self, config: Config) -> int:
+        """Tiles that the instruction takes from the Weight FIFO."""
+        pieces = 1 if self.depthwise else ceil_div(self.depth, config.rows)
+        return self.groups * self.kernel_height * self.kernel_width * pieces
