@@ -74,7 +74,7 @@ class ActivationUnit(wiring.Component):
         busy, cause = Signal(), Signal(len(fault.cause))
         starts = command.valid & command.ready
         instruction = delay(m, command.payload, enable=starts)
-        m.d.comb += command.ready.eq(~busy)
+        m.d.comb += [command.ready.eq(~busy), datapath.changing.eq(starts)]
         m.d.comb += [fault.cause.eq(cause), fault.index.eq(instruction.index)]
         for name in datapath.settings.shape().members:
             m.d.comb += datapath.settings[name].eq(instruction[name])

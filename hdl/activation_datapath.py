@@ -29,36 +29,52 @@ from systolica.hdl.ports import (
 from systolica.isa.config import Config
 from systolica.isa.instructions import WHOLE_BYTES, Type
 
+SETTINGS_HOLD = 3
+"""The fewest cycles from one instruction's settings to the next's."""
+
 
 class Timeline:
-    """The fields of the steps in flight. A field travels only as far as some stage reads it."""
+    """The fields of the steps in flight. A field travels only as far as some stage reads it.
 
-    def __init__(self, m: Module, fields: dict[str, Value]) -> None:
-        self._m = m
-        self._history = {name: [value] for name, value in fields.items()}
+    Settings last for some cycles, so they skip stages: they move when the token ``changing`` does.
+    """
+
+    def __init__(
+        self, m: Module, fields: dict[str, Value], settings: dict[str, Value], changing: Value
+    ) -> None:
+        self._m, self._settings = m, set(settings)
+        everything = fields | settings | {"changing": changing}
+        self._known = {(name, 0): value for name, value in everything.items()}
 
     def at(self, stage: Stage, *names: str) -> list[Any]:
         """Fields of the step that is in ``stage``."""
-        age = BUFFER_READ_LATENCY + stage
-        for name in names:
-            history = self._history[name]
-            while len(history) <= age:
-                history.append(delay(self._m, history[-1], reset=name in ACTIONS))
-        return [self._history[name][age] for name in names]
+        return [self._aged(name, BUFFER_READ_LATENCY + stage) for name in names]
+
+    def _aged(self, name: str, age: int) -> Value:
+        if (name, age) not in self._known:
+            if name in self._settings:
+                source = self._aged(name, (age - 1) // SETTINGS_HOLD * SETTINGS_HOLD)
+                value = delay(self._m, source, enable=self._aged("changing", age))
+            else:
+                value = delay(self._m, self._aged(name, age - 1), reset=name in ACTIONS)
+            self._known[name, age] = value
+        return self._known[name, age]
 
 
 class Datapath(wiring.Component):
     """Deals what a step has read to the lanes, and writes their results.
 
     ``step`` is valid, with its instruction's ``settings``, in the cycle in which its reads are
-    accepted. A step that finishes comes no sooner after the last one than that one has words to
-    write. ``done`` is high in the cycle before the first read that sees an instruction's results.
+    accepted. ``changing`` is high in the cycle before new settings. A step that finishes comes no
+    sooner after the last one than that one has words to write. ``done`` is high in the cycle before
+    the first read that sees an instruction's results.
 
     Latency: 12 cycles from a step to its first write. Throughput: 1 step per cycle, with no stall.
     """
 
     step: stream.Interface
     settings: Any
+    changing: Signal
     word: Any
     row: Any
     reply: stream.Interface
@@ -71,6 +87,7 @@ class Datapath(wiring.Component):
             {
                 "step": In(stream.Signature(step_layout(config), always_ready=True)),
                 "settings": In(settings_layout(config, "type", *SETTINGS)),
+                "changing": In(1),
                 "word": In(word_layout(config)),
                 "row": In(row_layout(config)),
                 "reply": Out(stream.Signature(reply_layout(config), always_ready=True)),
@@ -81,13 +98,13 @@ class Datapath(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        step, settings = self.step.payload, self.settings
-        fields = {name: view[name] for view in (step, settings) for name in view.shape().members}
+        step, given = self.step.payload, self.settings
+        fields = {name: step[name] for name in step.shape().members}
+        settings = {name: given[name] for name in given.shape().members}
         fields |= {name: Mux(self.step.valid, step[name], 0) for name in ACTIONS}
         # The maximum is applied last, so it wins over a greater minimum.
-        crossed = settings.minimum > settings.maximum
-        fields["minimum"] = Mux(crossed, settings.maximum, settings.minimum)
-        timeline = Timeline(m, fields)
+        settings["minimum"] = Mux(given.minimum > given.maximum, given.maximum, given.minimum)
+        timeline = Timeline(m, fields, settings, self.changing)
 
         lanes = [Lane(self._config) for _ in range(self._config.lanes)]
         for index, lane in enumerate(lanes):

@@ -8,9 +8,9 @@ from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
+from systolica.isa.config import ADDRESS_BITS
 from systolica.isa.registers import REGISTER_ADDRESS_BITS, REGISTER_BITS
 
-ADDRESS_BITS = 32
 ID_BITS = 1
 """Every burst has ID 0, so memory answers in order."""
 PAGE_BYTES = 4096

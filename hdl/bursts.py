@@ -10,9 +10,9 @@ from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
-from systolica.hdl.axi import ADDRESS_BITS
 from systolica.hdl.ports import FAULT_LAYOUT
 from systolica.hdl.stage import transfers
+from systolica.isa.config import ADDRESS_BITS, Config
 from systolica.isa.instructions import INDEX_BITS
 from systolica.isa.registers import Fault
 
@@ -85,7 +85,8 @@ class Bursts(wiring.Component):
     request: Any
     fault: Any
 
-    def __init__(self, bus_bytes: int, tag_bits: int, out_of_range: Fault) -> None:
+    def __init__(self, config: Config, bus_bytes: int, tag_bits: int, out_of_range: Fault) -> None:
+        self._offset_bits = config.address_bits
         self._lane_bits, self._out_of_range = exact_log2(bus_bytes), out_of_range
         super().__init__(
             {
@@ -101,8 +102,8 @@ class Bursts(wiring.Component):
         m = Module()
         span, burst = self.i.payload, self.o.payload
         lane_bits, block_bits = self._lane_bits, len(burst.end)
-        start = Signal(ADDRESS_BITS, reset_less=True)
-        end = Signal(ADDRESS_BITS, reset_less=True)
+        start = Signal(self._offset_bits, reset_less=True)
+        end = Signal(self._offset_bits, reset_less=True)
         final = Signal(reset_less=True)
         cause = Signal(range(len(Fault)))
         label = Signal.like(span.label, name="label", reset_less=True)

@@ -1,12 +1,11 @@
 """One multiply-accumulate cell of the systolic array."""
 
-import operator
-
 from amaranth.hdl import Module, Shape, Signal, signed
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
-from systolica.hdl.multiplier import adder_tree
+from systolica.hdl.multiplier import add, adder_tree, recode
+from systolica.hdl.pipeline import delay
 from systolica.isa.instructions import OPERAND_BITS
 
 OPERAND = signed(OPERAND_BITS)
@@ -35,7 +34,7 @@ class Cell(wiring.Component):
     switch: Signal
 
     def __init__(self, *, weight: Shape, total: Shape, in_logic: bool = False) -> None:
-        self._multiply = adder_tree if in_logic else operator.mul
+        self._in_logic = in_logic
         super().__init__(
             {
                 "left": In(OPERAND),
@@ -50,20 +49,22 @@ class Cell(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        shadow = Signal(self.weight.shape(), reset_less=True)
+        weight = recode(self.weight) if self._in_logic else self.weight
+        shadow = Signal(weight.shape(), reset_less=True)
         active = Signal.like(shadow)
         operand = Signal(OPERAND, reset_less=True)
-        product = Signal((operand * active).shape(), reset_less=True)
+        product = Signal((operand * self.weight).shape(), reset_less=True)
         total = Signal(self.below.shape(), reset_less=True)
 
         with m.If(self.load):
-            m.d.sync += shadow.eq(self.weight)
+            m.d.sync += shadow.eq(weight)
         with m.If(self.switch):
             m.d.sync += active.eq(shadow)
-        m.d.sync += [
-            operand.eq(self.left),
-            product.eq(self._multiply(operand, active)),
-            total.eq(self.above + product),
-        ]
+        m.d.sync += operand.eq(self.left)
+        if self._in_logic:
+            nearly, lacking = adder_tree(operand, active)
+            m.d.sync += [product.eq(nearly), total.eq(add(self.above, product, delay(m, lacking)))]
+        else:
+            m.d.sync += [product.eq(operand * active), total.eq(self.above + product)]
         m.d.comb += [self.right.eq(operand), self.below.eq(total)]
         return m

@@ -14,18 +14,23 @@ from systolica.hdl import ports
 from systolica.hdl.fetch import instruction_signature
 from systolica.hdl.pipeline import Queue, ShiftQueue
 from systolica.hdl.stage import handshake, transfers
+from systolica.isa import encoding
 from systolica.isa import instructions as isa
 from systolica.isa.config import Config
 from systolica.isa.instructions import INDEX_BITS, WAIT_BITS, Unit
 from systolica.isa.registers import Fault
 
-COUNTS_LAYOUT = data.ArrayLayout(INDEX_BITS, len(Unit))
-"""A number of instructions for each unit."""
 UNIT_INSTRUCTIONS = {kind.unit: kind for kind in isa.INSTRUCTIONS if kind.unit is not None}
 _SHIFT_DEPTH = 2
 """So short a queue is smaller in registers than in LUT RAM."""
 _LOG_DEPTH = 64
 """More instructions than a unit takes while the Weight FIFO blocks its first."""
+
+
+def _count_bits(config: Config) -> int:
+    """Enough to count the instructions that the host's window can hold."""
+    shortest = min(encoding.size(kind, config) for kind in isa.INSTRUCTIONS)
+    return min(INDEX_BITS, (2**config.address_bits // shortest - 1).bit_length())
 
 
 def _reached(finished: Any, needed: Any) -> Any:
@@ -48,13 +53,14 @@ class WaitingQueue(wiring.Component):
     waiting: Signal
     empty: Signal
 
-    def __init__(self, layout: Any, depth: int) -> None:
+    def __init__(self, layout: Any, depth: int, count_bits: int) -> None:
         self._layout, self._depth = layout, depth
+        counts = data.ArrayLayout(count_bits, len(Unit))
         super().__init__(
             {
                 "i": In(stream.Signature(layout)),
-                "needs": In(COUNTS_LAYOUT),
-                "finished": In(COUNTS_LAYOUT),
+                "needs": In(counts),
+                "finished": In(counts),
                 "o": Out(stream.Signature(layout)),
                 "waiting": Out(1),
                 "empty": Out(1),
@@ -67,7 +73,7 @@ class WaitingQueue(wiring.Component):
         # out of the unit's handshake.
         kind = ShiftQueue if self._depth <= _SHIFT_DEPTH else Queue
         m.submodules.commands = commands = kind(self._layout, self._depth)
-        m.submodules.waits = waits = kind(COUNTS_LAYOUT, self._depth)
+        m.submodules.waits = waits = kind(self.needs.shape(), self._depth)
         wiring.connect(m, wiring.flipped(self.i), commands.i)
         released = Signal(range(self._depth + 1))
         m.d.sync += released.eq(released + transfers(waits.o) - transfers(self.o))
@@ -129,10 +135,11 @@ class Controller(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         source, instruction = self.instructions, self.instructions.payload
-        index, refusal = Signal(INDEX_BITS), Signal(range(len(Fault)))
-        dealt: Any = Signal(COUNTS_LAYOUT)
-        finished: Any = Signal(COUNTS_LAYOUT)
-        needs: Any = Signal(COUNTS_LAYOUT)
+        bits, depth = _count_bits(self._config), self._config.queue_depth
+        index, refusal = Signal(bits), Signal(range(len(Fault)))
+        dealt: Any = Signal(data.ArrayLayout(bits, len(Unit)))
+        finished: Any = Signal.like(dealt)
+        needs: Any = Signal.like(dealt)
         for unit, wait in zip(Unit, instruction.waits, strict=True):
             m.d.comb += needs[unit].eq(Mux(wait == 0, 0, dealt[unit] - (wait - 1)))
             with m.If(self.unit(unit).done):
@@ -160,7 +167,7 @@ class Controller(wiring.Component):
         outlets |= {kind: self.unit(unit).command for unit, kind in UNIT_INSTRUCTIONS.items()}
         queues = {}
         for kind, outlet in outlets.items():
-            queue = queues[kind] = WaitingQueue(outlet.payload.shape(), self._config.queue_depth)
+            queue = queues[kind] = WaitingQueue(outlet.payload.shape(), depth, bits)
             m.submodules[kind.mnemonic] = queue
             wiring.connect(m, queue.o, wiring.flipped(outlet))
             m.d.comb += [queue.needs.eq(needs), queue.finished.eq(finished)]
@@ -209,7 +216,7 @@ class Controller(wiring.Component):
 
         for unit in Unit.READ_WEIGHTS, Unit.MATRIX:
             command, taken = self.unit(unit).command, Signal(range(_LOG_DEPTH))
-            log: Any = memory.Memory(shape=INDEX_BITS, depth=_LOG_DEPTH, init=[])
+            log: Any = memory.Memory(shape=len(finished[unit]), depth=_LOG_DEPTH, init=[])
             m.submodules[f"{unit.name.lower()}_log"] = log
             write, oldest = log.write_port(), log.read_port()
             m.d.comb += [

@@ -82,7 +82,7 @@ class DmaIn(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         config, control, bus_bytes = self._config, self.control, self._config.host_bus_bytes
-        reader = MemoryReader(bus_bytes, _buffer_bits(config), Fault.HOST_RANGE)
+        reader = MemoryReader(config, bus_bytes, _buffer_bits(config), Fault.HOST_RANGE)
         writes = SkidStage(data.StructLayout({"write": self.buffer.payload.shape(), "last": 1}))
         m.submodules.reader, m.submodules.writes = reader, writes
         wiring.connect(m, wiring.flipped(self.port), reader.port)
@@ -137,7 +137,8 @@ class DmaOut(wiring.Component):
         m = Module()
         config, control, bus_bytes = self._config, self.control, self._config.host_bus_bytes
         ending = data.StructLayout({"index": INDEX_BITS, "last": 1})
-        m.submodules.cutter = cutter = Bursts(bus_bytes, _buffer_bits(config), Fault.HOST_RANGE)
+        cutter = Bursts(config, bus_bytes, _buffer_bits(config), Fault.HOST_RANGE)
+        m.submodules.cutter = cutter
         m.submodules.addresses = addresses = Queue(bursts.REQUEST_LAYOUT, _ADDRESSES_AHEAD)
         m.submodules.filling = filling = Queue(cutter.o.payload.shape(), 2)
         m.submodules.unanswered = unanswered = Queue(ending, BEATS_IN_FLIGHT, buffered=True)

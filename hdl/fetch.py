@@ -14,11 +14,11 @@ from systolica.hdl.memory_reader import MemoryReader
 from systolica.hdl.pipeline import delay
 from systolica.hdl.stage import SkidStage
 from systolica.isa import encoding
-from systolica.isa.config import Config
+from systolica.isa.config import ADDRESS_BITS, Config
 from systolica.isa.instructions import INSTRUCTIONS, WAIT_BITS, Instruction, Unit
 from systolica.isa.registers import Fault
 
-PROGRAM_LAYOUT = data.StructLayout({"start": axi.ADDRESS_BITS, "size": axi.ADDRESS_BITS})
+PROGRAM_LAYOUT = data.StructLayout({"start": ADDRESS_BITS, "size": ADDRESS_BITS})
 
 
 def instruction_signature(config: Config) -> stream.Signature:
@@ -67,7 +67,7 @@ class Fetch(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         bus_bytes = self._config.host_bus_bytes
-        m.submodules.reader = reader = MemoryReader(bus_bytes, 0, Fault.HOST_RANGE)
+        m.submodules.reader = reader = MemoryReader(self._config, bus_bytes, 0, Fault.HOST_RANGE)
         wiring.connect(m, wiring.flipped(self.port), reader.port)
         wiring.connect(m, reader.bus, wiring.flipped(self.bus))
 

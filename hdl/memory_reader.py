@@ -11,6 +11,7 @@ from systolica.hdl.bursts import Beats, Bursts, PortSignature
 from systolica.hdl.pipeline import Queue
 from systolica.hdl.ports import FAULT_LAYOUT
 from systolica.hdl.stage import SkidStage, handshake, transfers
+from systolica.isa.config import Config
 from systolica.isa.registers import Fault
 
 BEATS_IN_FLIGHT = 64
@@ -37,8 +38,9 @@ class MemoryReader(wiring.Component):
     fault: Any
     active: Signal
 
-    def __init__(self, bus_bytes: int, tag_bits: int, out_of_range: Fault) -> None:
-        self._bus_bytes, self._tag_bits, self._out_of_range = bus_bytes, tag_bits, out_of_range
+    def __init__(self, config: Config, bus_bytes: int, tag_bits: int, out_of_range: Fault) -> None:
+        self._bus_bytes, self._tag_bits = bus_bytes, tag_bits
+        self._cutter = Bursts(config, bus_bytes, tag_bits, out_of_range)
         beat = {"data": 8 * bus_bytes, "place": bursts.beat_layout(bus_bytes, tag_bits)}
         super().__init__(
             {
@@ -56,7 +58,7 @@ class MemoryReader(wiring.Component):
         m = Module()
         bus_bytes, tag_bits, ar, r = self._bus_bytes, self._tag_bits, self.bus.ar, self.bus.r
         burst = bursts.burst_layout(bus_bytes, tag_bits)
-        m.submodules.cutter = cutter = Bursts(bus_bytes, tag_bits, self._out_of_range)
+        m.submodules.cutter = cutter = self._cutter
         m.submodules.address = address = SkidStage(bursts.REQUEST_LAYOUT)
         m.submodules.asked = asked = Queue(burst, BEATS_IN_FLIGHT, buffered=True)
         m.submodules.places = places = Beats(bus_bytes, tag_bits)

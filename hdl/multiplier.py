@@ -18,22 +18,44 @@ def multiply(m: Module, value: Value, multiplier: Value, enable: Value) -> Value
     return product
 
 
-def adder_tree(value: Value, multiplier: Value) -> Value:
-    """The product of two signed values, by long multiplication.
+def recode(multiplier: Value) -> Value:
+    """A signed multiplier as the digits, in base 4, that :func:`adder_tree` takes.
 
-    The low bits of each sum bypass the next adder. That keeps synthesis from merging the adders
-    into one of many operands, which takes twice the logic of these carry chains.
+    Digits from -1 to 2 need no multiple of 3. Each is stored plus 1, in two bits, so one look-up
+    table gives a bit of its partial product. The top digit is stored as it is: from -2 to 2.
     """
+    lower_digits = (len(multiplier) - 1) // 2
+    return multiplier + sum(4**digit for digit in range(lower_digits))
 
-    def partial(low: int, high: int) -> Value:
-        """``value`` times the bits of ``multiplier`` from ``low`` up to ``high``."""
-        if high - low == 1:
-            return Mux(multiplier[low], value, 0)
-        half = (high - low + 1) // 2
-        lower, upper = partial(low, low + half), partial(low + half, high)
-        rest = lower.shift_right(half)
-        only_sign = low + half == len(multiplier) - 1
-        total = rest - upper if only_sign else rest + upper
-        return Cat(lower[:half], total)[: len(value) + high - low].as_signed()
 
-    return partial(0, len(multiplier))
+def adder_tree(value: Value, digits: Value) -> tuple[Value, Value]:
+    """Two terms that add up to a signed ``value`` times ``digits``. The second is one bit.
+
+    A negative partial product is inverted, and the 1 that it then lacks is the carry input of the
+    next adder. The low bits of each sum bypass that adder, which also keeps synthesis from merging
+    the adders into one of many operands, in twice the logic.
+    """
+    count = len(digits) // 2
+
+    def partial(low: int, high: int) -> tuple[Value, Value]:
+        """``value`` times the digits from ``low`` up to ``high``."""
+        if high - low > 1:
+            half = (high - low + 1) // 2
+            (lower, lacking), (upper, carry) = partial(low, low + half), partial(low + half, high)
+            total = add(lower.shift_right(2 * half), upper, carry)
+            bits = len(value) + 2 * (high - low)
+            return Cat(lower[: 2 * half], total)[:bits].as_signed(), lacking
+        excess = int(high < count)
+        stored = digits.word_select(low, 2) if excess else digits.shift_right(2 * low)
+        multiples = {1: value, 2: value.shift_left(1), -1: ~value, -2: ~value.shift_left(1)}
+        product = Value.cast(0)
+        for digit, multiple in multiples.items():
+            product = Mux(stored == digit + excess, multiple, product)
+        return product, stored < excess
+
+    return partial(0, count)
+
+
+def add(a: Value, b: Value, carry: Value) -> Value:
+    """The sum of two signed values and a bit, in one carry chain."""
+    return (Cat(1, a).as_signed() + Cat(carry, b).as_signed()).shift_right(1)

@@ -12,17 +12,10 @@ from systolica.isa import registers as spec
 from systolica.isa.config import Config
 from systolica.isa.registers import REGISTER_BITS, Control, Counter, Register
 
-_ALL = 2**REGISTER_BITS - 1
-_STORED = {
-    Register.HOST_BASE: _ALL & -spec.WINDOW_ALIGNMENT,
-    Register.HOST_SIZE: _ALL,
-    Register.WEIGHT_BASE: _ALL & -spec.WINDOW_ALIGNMENT,
-    Register.WEIGHT_SIZE: _ALL,
-    Register.PROGRAM_START: _ALL,
-    Register.PROGRAM_SIZE: _ALL,
-    Register.TRACE_INDEX: _ALL,
-}
-"""The registers that keep what the host writes, and which of their bits do."""
+_BASES = Register.HOST_BASE, Register.WEIGHT_BASE
+_OFFSETS = Register.HOST_SIZE, Register.WEIGHT_SIZE, Register.PROGRAM_START, Register.PROGRAM_SIZE
+_STORED = (*_BASES, *_OFFSETS, Register.TRACE_INDEX)
+"""The registers that keep what the host writes."""
 _SHOWN = (
     Register.STATUS,
     Register.FAULT,
@@ -83,14 +76,16 @@ class Registers(wiring.Component):
         strobed = Cat(strobe.replicate(8) for strobe in w.payload.strb)
         ones = w.payload.data & strobed
         idle = (self.shown.STATUS & spec.Status.BUSY.value) == 0
+        kept = dict.fromkeys(_BASES, -spec.WINDOW_ALIGNMENT)
+        kept |= dict.fromkeys(_OFFSETS, 2**self._config.address_bits - 1)
         with m.If(writing), m.Switch(_word(aw)):
             with m.Case(Register.CONTROL.value):
                 m.d.comb += self.start.eq((ones & Control.START.value).any())
                 m.d.comb += self.reset.eq((ones & Control.RESET.value).any())
             with m.Case(Register.INTERRUPT.value), m.If(ones[0]):
                 m.d.sync += self.irq.eq(0)
-            for register, mask in _STORED.items():
-                value = self.stored[register.name]
+            for register in _STORED:
+                value, mask = self.stored[register.name], kept.get(register, -1)
                 with m.Case(register.value), m.If(idle | (register is Register.TRACE_INDEX)):
                     m.d.sync += value.eq((value & ~strobed | ones) & mask)
         with m.If(self.interrupt):

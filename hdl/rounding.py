@@ -4,6 +4,7 @@ from typing import Any
 
 from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value, signed
 
+from systolica.hdl.multiplier import add
 from systolica.isa.config import Config
 from systolica.isa.instructions import ACCUMULATOR_BITS, Rounding
 
@@ -72,7 +73,7 @@ class Quotient:
             if self._float:
                 with m.Default():
                     m.d.comb += up.eq(Mux((half & exact) | self._float_tie(), odd, half))
-        return (Cat(1, self._floor).as_signed() + Cat(up, addend).as_signed()).shift_right(1)
+        return add(self._floor, addend, up)
 
     def _float_tie(self) -> Any:
         """The fraction is so close to one half that a float32 holds one half."""

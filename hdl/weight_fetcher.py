@@ -91,7 +91,7 @@ class WeightFetcher(wiring.Component):
 
     def _read_memory(self, m: Module, start: Any, rows: Any) -> None:
         config, bus_bytes = self._config, self._config.weight_bus_bytes
-        m.submodules.memory = reader = MemoryReader(bus_bytes, 0, Fault.WEIGHT_RANGE)
+        m.submodules.memory = reader = MemoryReader(config, bus_bytes, 0, Fault.WEIGHT_RANGE)
         m.submodules.spans = spans = Stage(reader.spans.payload.shape())
         wiring.connect(m, wiring.flipped(self.port), reader.port)
         wiring.connect(m, reader.bus, wiring.flipped(self.bus))

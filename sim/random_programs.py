@@ -48,7 +48,10 @@ def random_config(rng: np.random.Generator | int) -> Config:
     )
     stripe = 2 * config.word_bytes * config.buffer_banks
     size = r.choice([4 * KIB, 8 * KIB, r.randint(4 * KIB, 20 * KIB)])
-    return dataclasses.replace(config, buffer_bytes=round_up(size, stripe))
+    address_bits = r.choice([config.address_bits, r.randint(18, 31)])
+    return dataclasses.replace(
+        config, buffer_bytes=round_up(size, stripe), address_bits=address_bits
+    )
 
 
 def _add_transfer(draft: Draft) -> None:

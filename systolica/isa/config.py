@@ -14,6 +14,8 @@ from systolica.errors import Error
 
 KIB = 1024
 MIB = 1024 * KIB
+ADDRESS_BITS = 32
+"""Width of a bus address, and the most that an address in a memory window can have."""
 WINDOW_TAPS = 3
 """Taps along each axis of the depthwise window, in an array tall enough to hold them."""
 
@@ -53,6 +55,9 @@ class Config:
     trace_depth: int = _number(512, 2, 4 * KIB, "Debug tags that the trace holds")
     host_bus_bytes: int = _number(16, 4, 128, "Width of the host port", power_of_two=True)
     weight_bus_bytes: int = _number(16, 4, 128, "Width of the weight port", power_of_two=True)
+    address_bits: int = _number(
+        ADDRESS_BITS, 14, ADDRESS_BITS, "Width of a memory window's size; fewer bits, less logic"
+    )
     logic_cells: int = _number(
         0, 0, 256 * 256, "Cells that multiply in adder trees, for an FPGA with too few DSP blocks"
     )
@@ -241,6 +246,7 @@ PRESETS = {
         queue_depth=2,
         host_bus_bytes=4,
         weight_bus_bytes=4,
+        address_bits=16,
         **_INT8_NETWORKS_ONLY,
     ),
     "ulx3s-85f": Config(
@@ -250,6 +256,7 @@ PRESETS = {
         queue_depth=2,
         host_bus_bytes=8,
         weight_bus_bytes=8,
+        address_bits=18,
         logic_cells=112,
         **_INT8_NETWORKS_ONLY,
     ),

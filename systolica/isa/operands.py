@@ -8,8 +8,6 @@ from typing import Any, cast
 
 from systolica.isa.config import Config
 
-ADDRESS_BITS = 32
-"""Width of an address in host or weight memory."""
 COUNT_BITS = 16
 """Width of a loop count."""
 MAX_COUNT = 2**COUNT_BITS - 1
@@ -72,7 +70,11 @@ def signed(bits: int) -> Values:
 
 
 flag = unsigned(1)
-memory_address = unsigned(ADDRESS_BITS)
+
+
+def memory_address(config: Config) -> range:
+    """A byte of a memory window, or a distance forward in it."""
+    return range(2**config.address_bits)
 
 
 def count(config: Config) -> range:

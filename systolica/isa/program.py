@@ -6,11 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from systolica.errors import Error
 from systolica.isa import encoding
 from systolica.isa.config import Config
 from systolica.isa.instructions import Instruction
 
 Memory = NDArray[np.uint8]
+
+
+def require_windows(config: Config, host_bytes: int, weight_bytes: int) -> None:
+    """Raise an error unless the machine can address so much of each memory."""
+    for name, size in ("host", host_bytes), ("weight", weight_bytes):
+        if size.bit_length() > config.address_bits:
+            raise Error(
+                f"the program needs {size:,} bytes of {name} memory, which is too many for a "
+                f"config with address_bits = {config.address_bits}"
+            )
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,9 @@ class Program:
     """What the compiler has to tell, such as a layer that cannot be exact."""
     states: tuple[Slot, ...] = ()
     """What a run reads and overwrites for the next. After a reset, each holds its zero point."""
+
+    def __post_init__(self) -> None:
+        require_windows(self.config, self.memory_size, len(self.weights))
 
     @property
     def macs(self) -> int:

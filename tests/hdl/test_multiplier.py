@@ -5,7 +5,7 @@ import pytest
 from amaranth.hdl import Module, Signal, signed
 from amaranth.sim import Simulator
 
-from systolica.hdl.multiplier import adder_tree
+from systolica.hdl.multiplier import adder_tree, recode
 
 
 @pytest.mark.parametrize("bits", [8, 9])
@@ -16,7 +16,7 @@ def test_adder_tree_multiplies(bits):
         Signal(signed(bits)),
         Signal(signed(20)),
     )
-    m.d.comb += product.eq(adder_tree(value, weight))
+    m.d.comb += product.eq(sum(adder_tree(value, recode(weight))))
     rng = np.random.default_rng(0)
 
     async def bench(ctx):

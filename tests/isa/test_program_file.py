@@ -96,7 +96,7 @@ def test_a_failed_save_leaves_nothing_behind(path):
     [
         (["version"], 2, "format version 2.*upgrade"),
         (["format"], "other", "not a Systolica program"),
-        (["memory_size"], 2**50, "at most"),
+        (["memory_size"], 2**31 + 1, "at most"),
         (["memory_size"], 1, "larger than host memory"),
         (["memory_size"], "1", "memory_size has the wrong type"),
         (["config", "rows"], 999, "rows must be"),

@@ -62,9 +62,9 @@ def read_arbiter(p: Proof) -> None:
 
 def bursts(p: Proof) -> None:
     """Every access to memory passes here: a burst lies in its span and window, and in a page."""
-    dut = p.add(Bursts(BUS, 0, Fault.HOST_RANGE))
-    size, span, burst = p.constant(axi.ADDRESS_BITS), dut.i.payload, dut.o.payload
-    page = p.constant(axi.ADDRESS_BITS - 12)
+    dut = p.add(Bursts(MINIMAL, BUS, 0, Fault.HOST_RANGE))
+    size, span, burst = p.constant(MINIMAL.address_bits), dut.i.payload, dut.o.payload
+    page = p.constant(MINIMAL.address_bits - 12)
     p.m.d.comb += [dut.window.base.eq(page << 12), dut.window.size.eq(size)]
     p.drive(dut.i.valid, span.start, span.size)
     p.assume(span.size != 0)
@@ -76,7 +76,7 @@ def bursts(p: Proof) -> None:
         burst.start <= last,
         last < stop,
         stop <= size,
-        request.addr == ((page << 12) + (burst.start & -BUS))[: axi.ADDRESS_BITS],
+        request.addr == ((page << 12) + (burst.start & -BUS))[: MINIMAL.address_bits],
         request.len == last[2:] - burst.start[2:],
         request.addr[:12] + BUS * request.len < axi.PAGE_BYTES,
     ):

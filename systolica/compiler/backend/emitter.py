@@ -19,9 +19,9 @@ from systolica.compiler.backend.spans import spans
 from systolica.compiler.tensor import Storage, Tensor, dense_strides
 from systolica.errors import Error
 from systolica.isa import instructions as isa
-from systolica.isa.config import Config, round_up
+from systolica.isa.config import ADDRESS_BITS, Config, round_up
 from systolica.isa.footprint import Axis, nest
-from systolica.isa.operands import ADDRESS_BITS, MAX_COUNT
+from systolica.isa.operands import MAX_COUNT
 
 TENSORS = 1 << ADDRESS_BITS
 """Stands for the start of the tensors in host memory, which follow code of a length yet unknown."""

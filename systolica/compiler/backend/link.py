@@ -22,8 +22,7 @@ from systolica.errors import Error
 from systolica.isa import encoding
 from systolica.isa import instructions as isa
 from systolica.isa.config import Config, ceil_div
-from systolica.isa.operands import ADDRESS_BITS
-from systolica.isa.program import DeviceStep, HostStep, Program, Slot
+from systolica.isa.program import DeviceStep, HostStep, Program, Slot, require_windows
 from systolica.isa.program_file import MAX_MEMORY_BYTES
 
 Code = list[Draft]
@@ -57,8 +56,7 @@ def generate(graph: Graph, config: Config) -> Program:
     codes = [part for part in parts if isinstance(part, list)]
     kinds = [type(draft.instruction) for code in codes for draft in code] + [isa.Halt] * len(codes)
     tensors = len(out.constants) + sum(encoding.size(kind, config) for kind in kinds)
-    if max(tensors + placement.host_size, len(out.weights)) >= 2**ADDRESS_BITS:
-        raise Error(f"the model does not fit memories with {ADDRESS_BITS}-bit addresses")
+    require_windows(config, tensors + placement.host_size, len(out.weights))
 
     def settled(address: int) -> int:
         return address - TENSORS + tensors if address >= TENSORS else address
