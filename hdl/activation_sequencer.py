@@ -7,7 +7,7 @@ from amaranth.hdl import Cat, Const, Module, Mux, Signal
 from amaranth.utils import ceil_log2, exact_log2
 
 from systolica.hdl.activation_step import TABLE_WORDS, VALUE_BYTES, Sequencer, Target, in_bytes
-from systolica.hdl.pipeline import Loop, Loops
+from systolica.hdl.loops import Loop, Loops
 from systolica.isa.instructions import WHOLE_BYTES, Function, Type
 
 

@@ -13,8 +13,9 @@ from amaranth.utils import exact_log2
 from systolica.hdl import axi, bursts, ports
 from systolica.hdl.buffer_reader import BufferReader
 from systolica.hdl.bursts import Beats, Bursts, PortSignature
+from systolica.hdl.loops import Loops
 from systolica.hdl.memory_reader import BEATS_IN_FLIGHT, MemoryReader
-from systolica.hdl.pipeline import Loops, Queue, delay
+from systolica.hdl.pipeline import Queue, delay
 from systolica.hdl.stage import SkidStage, Stage, handshake, transfers
 from systolica.isa.config import Config
 from systolica.isa.instructions import INDEX_BITS, ReadHostMemory, WriteHostMemory

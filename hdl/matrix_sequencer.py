@@ -10,7 +10,7 @@ from amaranth.utils import ceil_log2
 from systolica.hdl.array import window_rows
 from systolica.hdl.cell import OPERAND
 from systolica.hdl.line_buffers import has_line_buffers
-from systolica.hdl.pipeline import Loops
+from systolica.hdl.loops import Loops
 from systolica.hdl.ports import command_layout
 from systolica.isa.config import Config
 from systolica.isa.instructions import INDEX_BITS, MatrixMultiply

@@ -8,7 +8,8 @@ from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from systolica.hdl.activation_step import Sequencer, Target, in_bytes
-from systolica.hdl.pipeline import Loops, Queue, delay
+from systolica.hdl.loops import Loops
+from systolica.hdl.pipeline import Queue, delay
 from systolica.hdl.reciprocal import INTEGER_BITS, NEWTON_STEPS
 from systolica.isa.instructions import MAX_INTEGER_BITS, Function, Type
 from systolica.isa.registers import Fault

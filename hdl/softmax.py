@@ -8,7 +8,8 @@ from amaranth.lib import data, stream
 from amaranth.utils import exact_log2
 
 from systolica.hdl.activation_step import VALUE_BYTES, Sequencer, Target, in_bytes
-from systolica.hdl.pipeline import Loops, Queue, delay
+from systolica.hdl.loops import Loops
+from systolica.hdl.pipeline import Queue, delay
 from systolica.hdl.reciprocal import TOTAL_BITS, Reciprocal
 from systolica.isa.instructions import SHIFT_BITS, TABLE_ENTRIES, Rounding, Type
 from systolica.isa.registers import Fault

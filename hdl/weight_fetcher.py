@@ -17,8 +17,9 @@ from amaranth.utils import exact_log2
 from systolica.hdl import axi, ports
 from systolica.hdl.buffer_reader import BufferReader
 from systolica.hdl.bursts import PortSignature
+from systolica.hdl.loops import Loops
 from systolica.hdl.memory_reader import BEATS_IN_FLIGHT, MemoryReader
-from systolica.hdl.pipeline import Loops, Queue
+from systolica.hdl.pipeline import Queue
 from systolica.hdl.stage import Stage, handshake, transfers
 from systolica.hdl.transposer import Transposer
 from systolica.isa.config import Config, ceil_div

@@ -6,7 +6,8 @@ from amaranth.hdl import Module, Signal, signed, unsigned
 from amaranth.lib import data
 from amaranth.sim import Simulator
 
-from systolica.hdl.pipeline import Loops, Queue, ShiftQueue, delay
+from systolica.hdl.loops import Loops
+from systolica.hdl.pipeline import Queue, ShiftQueue, delay
 from systolica.hdl.stage import SkidStage, transfers
 
 
