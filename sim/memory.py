@@ -60,13 +60,14 @@ class _Port(wiring.Component):
     bus: Any
     store: Any
     settings: Any
+    base: Signal
     size: Signal
     restart: Signal
 
     def __init__(self, bus: wiring.Signature, bus_bytes: int, base: int, **members: Any) -> None:
         self._bus_bytes, self._base = bus_bytes, base
         inputs = {"settings": In(SETTINGS_LAYOUT), "size": In(32), "restart": In(1)}
-        super().__init__({"bus": In(bus), **inputs, **members})
+        super().__init__({"bus": In(bus), "base": In(32, init=base), **inputs, **members})
 
     def _stalls(self, m: Module, channels: int) -> list[Any]:
         """A random stall for each channel, from Marsaglia's xorshift generator."""
@@ -94,7 +95,7 @@ class _Port(wiring.Component):
         m.d.comb += [
             last.eq(beat == burst.len),
             bursts.ready.eq(step & last),
-            self.store.offset.eq(first + (beat << size) - self._base),
+            self.store.offset.eq(first + (beat << size) - self.base),
         ]
         with m.If(step):
             m.d.sync += beat.eq(Mux(last, 0, beat + 1))

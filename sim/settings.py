@@ -30,6 +30,10 @@ class Setting(IntEnum):
     SEED = 0x10C
     HOST_SIZE = 0x110
     WEIGHT_SIZE = 0x114
+    HOST_BASE = 0x118
+    WEIGHT_BASE = 0x11C
+    SKIPPED_BYTES = 0x120
+    """A bit for each byte that writes to the core's registers leave without a strobe."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,4 +70,6 @@ def settings(config: Config, options: Options, host: int, weights: int) -> dict[
         Setting.SEED: options.seed % (1 << REGISTER_BITS),
         Setting.HOST_SIZE: host,
         Setting.WEIGHT_SIZE: weights,
+        Setting.HOST_BASE: HOST_BASE,
+        Setting.WEIGHT_BASE: WEIGHT_BASE,
     }

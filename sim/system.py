@@ -76,6 +76,7 @@ class System(wiring.Component):
             m.d.comb += [
                 port.settings.eq(settings),
                 port.restart.eq(restart),
+                port.base.eq(settings[f"{memory}_base"]),
                 port.size.eq(settings[f"{memory}_size"]),
             ]
             if isinstance(port, ReadPort) and memory == "weight":
@@ -84,7 +85,8 @@ class System(wiring.Component):
 
     def _manage(self, m: Module, settings: Any, restart: Signal) -> None:
         access, bus = self.access, self._core.s_axi
-        m.d.comb += [bus.r.ready.eq(1), bus.b.ready.eq(1), bus.w.payload.strb.eq(-1)]
+        m.d.comb += [bus.r.ready.eq(1), bus.b.ready.eq(1)]
+        m.d.comb += bus.w.payload.strb.eq(~settings.skipped_bytes)
         m.d.sync += [
             restart.eq(0),
             access.done.eq(bus.r.valid | bus.b.valid),
