@@ -136,7 +136,8 @@ class Controller(wiring.Component):
         m = Module()
         source, instruction = self.instructions, self.instructions.payload
         bits, depth = _count_bits(self._config), self._config.queue_depth
-        index, refusal = Signal(bits), Signal(range(len(Fault)))
+        index = Signal(bits)
+        refusal = Signal(range(len(Fault)))
         dealt: Any = Signal(data.ArrayLayout(bits, len(Unit)))
         finished: Any = Signal.like(dealt)
         needs: Any = Signal.like(dealt)

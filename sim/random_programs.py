@@ -15,6 +15,10 @@ from systolica.isa.waits import MAX_WAIT, add_waits
 from systolica.sim.random_activate import add_activate
 from systolica.sim.random_draft import SCRATCH_BYTES, Draft, NoRoom
 from systolica.sim.random_matrix import add_matrix_multiply, add_prefetch, add_weights
+from systolica.sim.random_stretch import stretch, watch
+
+WATCHED = 0.7
+"""The share of results that are copied out at once. The rest leave room for queues to fill."""
 
 
 def _python_random(rng: np.random.Generator | int) -> random.Random:
@@ -131,14 +135,22 @@ def _with_waiting_nops(instructions: list[Instruction], r: random.Random) -> lis
     return result
 
 
-def random_program(rng: np.random.Generator | int, config: Config, length: int) -> Program:
+def random_program(
+    rng: np.random.Generator | int, config: Config, length: int, *, stretched: float = 0.0
+) -> Program:
     """A program with no race and no fault, and about ``length`` random instructions.
 
     It first fills the parts of the buffer and the accumulators that it uses, and at last copies
     them to host memory, so its outputs hold all its results. ``rng`` is a generator or a seed.
+
+    If any share of the instructions is ``stretched``, to addresses and steps of any size, the
+    program uses the whole of both, and copies out most results as soon as they are made.
     """
     r = _python_random(rng)
-    draft = Draft(r, config)
+    draft, size = Draft(r, config), config.buffer_bytes
+    if stretched:
+        draft.rows = range(config.accumulator_rows)
+        draft.add(isa.ReadHostMemory, host=draft.constant(draft.data(size)), size=size)
     _initialise(draft)
     # Each program has a mix of its own, so that some fill one queue and starve the others.
     mix = {
@@ -156,6 +168,13 @@ def random_program(rng: np.random.Generator | int, config: Config, length: int) 
             r.choices(list(mix), weights)[0](draft)
         except NoRoom:
             draft.abandon()
+            continue
+        if stretched and draft.chance(stretched):
+            stretch(draft)
+        if stretched and draft.chance(WATCHED):
+            watch(draft)
+    if stretched:
+        draft.add(isa.WriteHostMemory, host=draft.constant(bytes(size)), size=size)
     outputs = _dump(draft)
     instructions = add_waits([*draft.instructions, isa.Halt()], config)
     code = encoding.encode(_with_waiting_nops(instructions, r), config)

@@ -13,7 +13,6 @@ from systolica.isa.disassembly import format_instruction
 from systolica.isa.registers import Counter
 from systolica.sim.first_wrong import only_step
 from systolica.sim.random_programs import random_config
-from systolica.sim.verilator import VerilatorSimulation
 from tests.configs import MINIMAL, ODD, TINY
 from verify import cover
 from verify.cases import Case, shrink
@@ -45,7 +44,7 @@ def case_of(seed: int) -> Case:
     """The case that a seed stands for."""
     number = seed // SEEDS_PER_CONFIG
     if number < len(STANDING):
-        return Case(STANDING[number], seed, VerilatorSimulation)
+        return Case(STANDING[number], seed)
     return Case(random_config(number), seed, QuickBuild)
 
 

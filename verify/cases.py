@@ -15,9 +15,10 @@ from systolica.isa.config import Config
 from systolica.isa.program import DeviceStep, Memory, Program
 from systolica.isa.registers import Counter
 from systolica.isa.waits import add_waits, check_progress
+from systolica.sim import verilator
 from systolica.sim.backend import Measurements
 from systolica.sim.first_wrong import only_step
-from systolica.sim.golden import GoldenBackend, Machine
+from systolica.sim.golden import Machine
 from systolica.sim.random_programs import random_program
 from systolica.sim.rtl import RtlBackend, Simulation
 from systolica.sim.settings import Options
@@ -33,7 +34,8 @@ class Case:
 
     hardware: Config
     seed: int
-    simulator: type[Simulation]
+    simulator: type[Simulation] | None = None
+    """Verilator's ordinary build, if none."""
 
     def _draw(self, what: str) -> random.Random:
         return random.Random(f"{what} {self.seed}")
@@ -49,12 +51,19 @@ class Case:
                 [0, 0, 0, r.uniform(0.3, 1) * self.hardware.weight_bus_bytes]
             ),
         )
-        return random_program(self.seed, config, r.choice([10, 100, 300, 600]))
+        length = r.choice([10, 100, 300, 600])
+        stretched = r.choice([0, 0.1, 0.5]) if length > 100 else 0
+        return random_program(self.seed, config, length, stretched=stretched)
 
     @cached_property
     def code(self) -> list[isa.Instruction]:
         """The program's instructions."""
         return self.program.instructions(only_step(self.program))
+
+    @cached_property
+    def expected(self) -> Memory:
+        """Host memory after the program."""
+        return run_in_order(self.program, self.code)
 
     @cached_property
     def options(self) -> Options:
@@ -69,10 +78,10 @@ class Case:
     def run(self, program: Program | None = None) -> Measurements:
         """Run the program, or another in its place. Any difference raises ``MachineError``."""
         code = program.instructions(only_step(program)) if program else self.code
+        expected = run_in_order(program, code) if program else self.expected
         program = program or self.program
-        expected, memory = program.memory(), program.memory()
-        GoldenBackend().run(program, only_step(program), expected)
-        with RtlBackend(self.simulator, program.config, self.options) as backend:
+        memory, simulator = program.memory(), self.simulator or verilator.VerilatorSimulation
+        with RtlBackend(simulator, program.config, self.options) as backend:
             measured = backend.run(program, only_step(program), memory)
         if len(wrong := np.flatnonzero(memory != expected)):
             at = wrong[0]
@@ -89,6 +98,15 @@ class Case:
         return None
 
 
+def run_in_order(program: Program, code: list[isa.Instruction], junk: int = 0) -> Memory:
+    """Host memory after the golden model has run ``code``, with ``junk`` on chip at first."""
+    machine = Machine(program.config, program.memory(), program.weights)
+    machine.buffer[:], machine.accumulators[:], machine.table[:] = junk, junk, junk
+    for index, instruction in enumerate(code):
+        machine.execute(instruction, index)
+    return machine.host
+
+
 def check_counters(measured: Measurements, code: list[isa.Instruction], config: Config) -> None:
     """Raise ``MachineError`` unless the counters and the trace are those that ``code`` implies."""
     bus = config.host_bus_bytes
@@ -99,10 +117,15 @@ def check_counters(measured: Measurements, code: list[isa.Instruction], config: 
             ((i.host + n * i.host_step) % bus + i.size - 1) // bus + 1 for i, n in runs
         )
 
+    def vectors(i: isa.MatrixMultiply) -> int:
+        down, across = (i.window_height - 1, i.window_width - 1) if i.depthwise else (0, 0)
+        return i.tiles_popped(config) * (i.height + down) * (i.width + across) * i.planes
+
     tiles = sum(i.tiles for i in code if isinstance(i, isa.ReadWeights) and not i.from_buffer)
     fetched = sum(encoding.size(type(i), config) for i in code)
     expected = {
         Counter.CYCLES: sum(measured.counters[state] for state in ARRAY_STATES),
+        Counter.ARRAY_ACTIVE: sum(vectors(i) for i in code if isinstance(i, isa.MatrixMultiply)),
         Counter.INSTRUCTIONS: len(code),
         Counter.HOST_READ_BYTES: fetched + moved(isa.ReadHostMemory),
         Counter.HOST_WRITE_BYTES: moved(isa.WriteHostMemory),
@@ -123,13 +146,7 @@ def _with_code(program: Program, code: list[isa.Instruction]) -> Program | None:
     try:
         code = add_waits([*code, isa.Halt()], config)
         check_progress(code, config)
-        results: list[Memory] = []
-        for junk in 0x00, 0x5A, 0xA7:
-            machine = Machine(config, program.memory(), program.weights)
-            machine.buffer[:], machine.accumulators[:], machine.table[:] = junk, junk, junk
-            for instruction in code:
-                machine.execute(instruction)
-            results.append(machine.host)
+        results = [run_in_order(program, code, junk) for junk in (0x00, 0x5A, 0xA7)]
     except Error:
         return None
     if any((result != results[0]).any() for result in results):
