@@ -61,7 +61,7 @@ def clock_port(domain: Any) -> tuple[Value, Direction]:
 
 
 @contextmanager
-def _collecting_afterwards() -> Iterator[None]:
+def collecting_afterwards() -> Iterator[None]:
     """Hold back the garbage collector, whose passes over a growing netlist double the time."""
     enabled = gc.isenabled()
     gc.disable()
@@ -88,9 +88,9 @@ class _Platform:
 
     def add(self, name: str, design: Any, ports: Ports) -> None:
         # Each step leaves as much garbage as result, and the next one reuses that memory.
-        with _collecting_afterwards():
+        with collecting_afterwards():
             netlist = _ir.build_netlist(_ir.Fragment.get(design, self), ports=ports, name=name)
-        with _collecting_afterwards():
+        with collecting_afterwards():
             self.modules[name] = self._text(netlist)
             del netlist
 

@@ -19,7 +19,7 @@ KEPT_BUILDS = 64
 SOURCES = {
     "isa": "config encoding instructions/* operands registers tiles",
     "hdl": "*",
-    "gen": "emit",
+    "gen": "emit flat/*",
     "sim": "memory settings system",
 }
 """The modules of each package that shape the Verilog of the system."""
@@ -41,9 +41,10 @@ def design_key(config: Config) -> list[str | Path]:
     return [repr(config.hardware), importlib.metadata.version("amaranth"), *sources()]
 
 
-def write_system(config: Config, folder: Path, *, initial_values: bool) -> None:
+def write_system(config: Config, folder: Path, *, initial_values: bool, flat: bool = False) -> None:
     """Write ``system.v``. A new process elaborates the sources as they are now, and were hashed."""
-    command = [sys.executable, "-m", "systolica.sim.system"] + initial_values * ["--initial-values"]
+    command = [sys.executable, "-m", "systolica.sim.system"]
+    command += initial_values * ["--initial-values"] + flat * ["--flat"]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     text = toolchain.run(command, environment, folder, stdin=config.hardware.to_toml())
     (folder / "system.v").write_text(text)

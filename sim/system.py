@@ -12,6 +12,7 @@ from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from systolica.gen.emit import clock_port, emit, ports_of
+from systolica.gen.flat import flatten
 from systolica.hdl.core import Core
 from systolica.isa.config import Config
 from systolica.isa.registers import REGISTER_BITS
@@ -111,7 +112,18 @@ class System(wiring.Component):
                 ]
 
 
-if __name__ == "__main__":
-    system = System(Config.from_dict(tomllib.loads(sys.stdin.read())))
+def verilog(config: Config, *, initial_values: bool, flat: bool) -> str:
+    """The system's Verilog. It is ``flat`` only if :func:`flatten` can take all of the design."""
+    system = System(config)
     ports = {"clk": clock_port(system.sync), **ports_of(system)}
-    print(emit(system, "system", ports, initial_values="--initial-values" in sys.argv))
+    if not flat:
+        return emit(system, "system", ports, initial_values=initial_values)
+    try:
+        return flatten(system, "system", ports)
+    except (NotImplementedError, RecursionError):
+        return verilog(config, initial_values=initial_values, flat=False)
+
+
+if __name__ == "__main__":
+    chosen = Config.from_dict(tomllib.loads(sys.stdin.read()))
+    print(verilog(chosen, initial_values="--initial-values" in sys.argv, flat="--flat" in sys.argv))

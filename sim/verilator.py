@@ -19,6 +19,9 @@ FLAGS = (
     *("--timescale", "1ns/1ns", "--output-split-cfuncs", "500", "-Wno-fatal", "-Wno-lint"),
     *("-MAKEFLAGS", "OPT_FAST=-O2", "-MAKEFLAGS", "OPT_GLOBAL=-O1"),
 )
+FLAT_FLAGS = ("-fno-split", "-fno-dfg", "--output-split", "100000", "-MAKEFLAGS", "OPT_FAST=-Os")
+"""For :func:`systolica.gen.flat.flatten`'s Verilog, whose processes are best left as they are.
+Fetching the code is what limits its speed, so small code is as fast, and compiles sooner."""
 HIERARCHICAL_CELLS = 64 * 64
 """From this size on, each shared module is compiled once and called. A flat model is faster, but
 its C++ grows with the cells."""
@@ -28,11 +31,12 @@ HIERARCHICAL_FLAGS = ("--hierarchical", "shared.vlt", "-MAKEFLAGS", "OPT_FAST=-O
 def build(config: Config, *, trace: bool = False) -> Path:
     """The simulator of ``config``, from the cache if it is there."""
     hierarchical = config.cells >= HIERARCHICAL_CELLS
+    flat = not (hierarchical or trace)
 
     def write(folder: Path) -> None:
         if sys.stderr.isatty():
             print(f"Building the {config.rows}×{config.cols} simulator, once...", file=sys.stderr)
-        builds.write_system(config, folder, initial_values=False)
+        builds.write_system(config, folder, initial_values=False, flat=flat)
         if hierarchical:
             names = re.findall(
                 r"^module (systolica_\w+)\(", (folder / "system.v").read_text(), re.M
@@ -40,7 +44,7 @@ def build(config: Config, *, trace: bool = False) -> Path:
             blocks = "".join(f'hier_block -module "{name}"\n' for name in names)
             (folder / "shared.vlt").write_text(f"`verilator_config\n{blocks}")
 
-    flags = trace * ["--trace"] + hierarchical * [*HIERARCHICAL_FLAGS]
+    flags = trace * ["--trace"] + hierarchical * [*HIERARCHICAL_FLAGS] + flat * [*FLAT_FLAGS]
     return compile_design(write, builds.design_key(config), HARNESS, harness_defines(config), flags)
 
 
