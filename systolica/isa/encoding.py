@@ -8,7 +8,7 @@ host bus.
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar, cast
 
 from systolica.errors import Error
@@ -18,7 +18,6 @@ from systolica.isa.operands import Operand
 
 OPCODE_BITS = 4
 HEADER_BITS = OPCODE_BITS + len(Unit) * WAIT_BITS
-BY_OPCODE = {kind.opcode: kind for kind in INSTRUCTIONS}
 
 Kind = TypeVar("Kind", bound=Instruction)
 Cached = TypeVar("Cached", bound=Callable[..., Any])
@@ -105,25 +104,53 @@ def encode(instructions: Iterable[Instruction], config: Config) -> bytes:
     return bytes(code)
 
 
+class _Decoder:
+    """Decodes one kind of instruction. Most operands repeat, so it reads only those that change."""
+
+    def __init__(self, kind: type[Instruction], config: Config) -> None:
+        self.kind, self.config, self.size = kind, config, size(kind, config)
+        self._fields = fields(kind, config)
+        self._field_at = [field for field in self._fields for _ in range(field.bits)]
+        self._mask = (1 << len(self._field_at)) - 1
+        self._values: dict[str, Any] = {}
+        self._last = 0
+
+    def decode(self, word: int) -> Instruction:
+        values = self._values
+        changed = [] if values else [*self._fields]
+        bits = (word ^ self._last) >> HEADER_BITS & self._mask if values else 0
+        while bits:
+            changed.append(field := self._field_at[bits.bit_length() - 1])
+            bits &= (1 << field.start - HEADER_BITS) - 1
+        for field in changed:
+            value = word >> field.start & (1 << field.bits) - 1
+            if field.signed and value >> field.bits - 1:
+                value -= 1 << field.bits
+            if value not in field.legal:
+                field.check(value, self.config)
+            values[field.name] = value
+        values["waits"], self._last = _waits(word & (1 << HEADER_BITS) - 1), word
+        instruction = object.__new__(self.kind)
+        vars(instruction).update(values)
+        return instruction
+
+
+@lru_cache(maxsize=4096)
+def _waits(header: int) -> tuple[int, ...]:
+    return tuple((header >> (OPCODE_BITS + u * WAIT_BITS)) % 2**WAIT_BITS for u in range(len(Unit)))
+
+
 def decode(code: bytes, config: Config) -> Iterator[Instruction]:
     """The instructions in ``code``. An illegal one raises an error when its turn comes."""
+    decoders = {kind.opcode: _Decoder(kind, config) for kind in INSTRUCTIONS}
     position = 0
     while position < len(code):
         opcode = code[position] % 2**OPCODE_BITS
-        if opcode not in BY_OPCODE:
+        if opcode not in decoders:
             raise Error(f"illegal opcode {opcode}")
-        kind = BY_OPCODE[opcode]
-        end = position + size(kind, config)
+        decoder = decoders[opcode]
+        end = position + decoder.size
         if end > len(code):
-            raise Error(f"the code ends within a {kind.mnemonic}")
-        word = int.from_bytes(code[position:end], "little")
-        values = {}
-        for field in fields(kind, config):
-            value = (word >> field.start) % (1 << field.bits)
-            if field.signed and value >> (field.bits - 1):
-                value -= 1 << field.bits
-            field.check(value, config)
-            values[field.name] = value
-        waits = tuple((word >> (OPCODE_BITS + u * WAIT_BITS)) % 2**WAIT_BITS for u in Unit)
-        yield kind(waits=waits, **values)
+            raise Error(f"the code ends within a {decoder.kind.mnemonic}")
+        yield decoder.decode(int.from_bytes(code[position:end], "little"))
         position = end
