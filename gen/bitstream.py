@@ -20,6 +20,7 @@ from amaranth.lib.io import Buffer, Direction
 from systolica import extras
 from systolica.errors import Error, MachineError
 from systolica.gen.boards import Board
+from systolica.gen.floorplan import pin_multipliers
 from systolica.hdl.board.design import BoardDesign
 from systolica.hdl.board.pll import Ecp5Pll, Pll, Series7Pll
 from systolica.hdl.pipeline import NO_COLLISIONS
@@ -50,6 +51,8 @@ techmap t:$alu r:Y_WIDTH<8 %i
 """Yosys's own recipe, with three changes. Memories may say that a collision does not matter. Short
 adders become LUTs, which merge with the logic around them as a carry chain cannot. And cells keep
 their numbers, since naming them takes minutes."""
+PLACE_AND_ROUTE = "--placer", "static", "--timing-allow-fail"
+"""The electrostatic placer's wires are a fifth shorter than the default's, and route far sooner."""
 Use = dict[str, tuple[int, int]]
 """How much of each resource is used, and how much there is."""
 
@@ -118,11 +121,16 @@ def build(
     platform.prepare(Top(design, pll), NAME, **options).extract(folder)
     if board.chip.family != "ecp5":
         return Build(board.clock_mhz, project=folder / f"{NAME}.tcl")
-    return _implement(board, platform, folder, announce, seed)
+    return _implement(board, config, platform, folder, announce, seed)
 
 
 def _implement(
-    board: Board, platform: Any, folder: Path, announce: Callable[[str], None], seed: int
+    board: Board,
+    config: Config,
+    platform: Any,
+    folder: Path,
+    announce: Callable[[str], None],
+    seed: int,
 ) -> Build:
     """Run the open tools for an ECP5 on the files in ``folder``."""
 
@@ -140,7 +148,10 @@ def _implement(
     _require_fit(board, use := _use(nextpnr("--pack-only")))
     shares = ", ".join(f"{used / there:.0%} of the {name}" for name, (used, there) in use.items())
     announce(f"Placing and routing {shares} (log: {folder / NAME}.tim)")
-    report = nextpnr("--timing-allow-fail", "--seed", str(seed), "--textcfg", f"{NAME}.config")
+    netlist = json.loads((folder / f"{NAME}.json").read_bytes())
+    pin_multipliers(netlist, board.chip, config.cols)
+    (folder / f"{NAME}.json").write_text(json.dumps(netlist), encoding="utf-8")
+    report = nextpnr(*PLACE_AND_ROUTE, "--seed", str(seed), "--textcfg", f"{NAME}.config")
     fmax = min(clock["achieved"] for clock in report["fmax"].values())
     if fmax < board.clock_mhz:
         raise MachineError(

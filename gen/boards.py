@@ -19,10 +19,20 @@ class Chip:
     multipliers: int
     ram_blocks: int
     """Of 18 kilobits."""
+    dsp_rows: tuple[int, ...] = ()
+    """With ``dsp_columns``, the tiles where DSP blocks begin, if the chip needs a floorplan."""
+    dsp_columns: tuple[int, ...] = ()
 
 
 ECP5_25 = Chip("ecp5", luts=24_288, multipliers=28, ram_blocks=56)
-ECP5_85 = Chip("ecp5", luts=83_640, multipliers=156, ram_blocks=208)
+ECP5_85 = Chip(
+    "ecp5",
+    luts=83_640,
+    multipliers=156,
+    ram_blocks=208,
+    dsp_rows=(58, 34, 10),
+    dsp_columns=(*range(4, 59, 9), *range(69, 115, 9)),
+)
 ARTIX7_100 = Chip("series7", luts=63_400, multipliers=240, ram_blocks=270)
 
 

@@ -1,6 +1,6 @@
 """From the code in host memory to whole instructions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from amaranth.hdl import Cat, Module, Mux, Signal, Value
@@ -11,7 +11,6 @@ from amaranth.utils import exact_log2
 from systolica.hdl import axi
 from systolica.hdl.bursts import PortSignature
 from systolica.hdl.memory_reader import MemoryReader
-from systolica.hdl.pipeline import delay
 from systolica.hdl.stage import SkidStage
 from systolica.isa import encoding
 from systolica.isa.config import ADDRESS_BITS, Config
@@ -93,12 +92,14 @@ class Fetch(wiring.Component):
         word, position, fault = Cat(slots), Signal(range(most)), Signal(range(len(Fault)))
         opcode = word[: encoding.OPCODE_BITS]
 
-        # An illegal opcode counts as one beat.
-        ends_instruction = Signal(init=1)
+        # An illegal opcode counts as one beat. Operands are checked as their last beat comes in.
+        ends_instruction, legal = Signal(init=1), Signal()
         with m.Switch(Mux(position == 0, beat.payload.data[: len(opcode)], opcode)):
             for kind, length in lengths.items():
                 with m.Case(kind.opcode):
+                    whole = Cat(*slots[: length - 1], beat.payload.data)
                     m.d.comb += ends_instruction.eq(position == length - 1)
+                    m.d.comb += legal.eq(Cat(1, *_conditions(kind, config, whole)).all())
 
         m.d.comb += beat.ready.eq(~out.valid | out.ready)
         with m.If(beat.ready):
@@ -109,7 +110,8 @@ class Fetch(wiring.Component):
                 for number, slot in enumerate(slots):
                     with m.If(position == number):
                         m.d.sync += slot.eq(beat.payload.data)
-                with m.If(beat.payload.place.size != config.host_bus_bytes):
+                cut_short = beat.payload.place.size != config.host_bus_bytes
+                with m.If(cut_short | (ends_instruction & ~legal)):
                     m.d.sync += fault.eq(Fault.ILLEGAL_INSTRUCTION)
             with m.Elif(reader.error):
                 m.d.sync += fault.eq(Fault.BUS_ERROR)
@@ -120,29 +122,12 @@ class Fetch(wiring.Component):
             with m.Else():
                 m.d.sync += out.valid.eq(0)
 
-        legal, verdicts = Signal(), {kind: _legal(m, kind, config, word) for kind in INSTRUCTIONS}
-        with m.Switch(opcode):
-            for kind, verdict in verdicts.items():
-                with m.Case(kind.opcode):
-                    m.d.comb += legal.eq(verdict)
-        m.d.comb += [
-            out.payload.eq(word),
-            out.payload.fault.eq(Mux(fault.any() | legal, fault, Fault.ILLEGAL_INSTRUCTION)),
-        ]
+        m.d.comb += [out.payload.eq(word), out.payload.fault.eq(fault)]
 
 
-def _legal(m: Module, kind: type[Instruction], config: Config, word: Value) -> Value:
-    """Whether the operands are legal. Those before the last beat are checked a cycle ahead."""
-    last_beat = 8 * (encoding.size(kind, config) - config.host_bus_bytes)
-    fields = encoding.fields(kind, config)
-    early = [field for field in fields if field.start + field.bits <= last_beat]
-    checked = delay(m, Cat(1, *_conditions(early, word)).all()) if early else 1
-    return Cat(checked, *_conditions(fields[len(early) :], word)).all()
-
-
-def _conditions(fields: Iterable[encoding.Field], word: Value) -> Iterator[Value]:
+def _conditions(kind: type[Instruction], config: Config, word: Value) -> Iterator[Value]:
     """What must hold of the operands whose bits can say more than is legal."""
-    for field in fields:
+    for field in encoding.fields(kind, config):
         if len(field.legal) == 1 << field.bits:
             continue
         bits = word[field.start : field.start + field.bits]

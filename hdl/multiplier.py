@@ -1,5 +1,7 @@
 """Multipliers in forms that suit an FPGA: a wide one for its DSP blocks, and one without them."""
 
+import itertools
+
 from amaranth.hdl import Cat, Module, Mux, Value
 
 from systolica.hdl.pipeline import delay
@@ -8,13 +10,13 @@ from systolica.hdl.pipeline import delay
 def multiply(m: Module, value: Value, multiplier: Value, enable: Value) -> Value:
     """The signed product, a cycle after ``enable``.
 
-    The registers hold two partial products. Their sum is left to the caller's stage, where it can
-    share a carry chain with whatever is added next.
+    The registers hold the products of the factors' halves, each straight from a DSP block. Their
+    sum is left to the caller's stage, where it can share a carry chain with whatever is added next.
     """
     half = len(multiplier) // 2
-    low = delay(m, value * multiplier[:half], enable=enable)
-    high = delay(m, value * multiplier[half:].as_signed(), enable=enable)
-    product: Value = low + high.shift_left(half)
+    halves = ((factor[:half], factor[half:].as_signed()) for factor in (value, multiplier))
+    low, *middle, high = (delay(m, a * b, enable=enable) for a, b in itertools.product(*halves))
+    product: Value = sum((term.shift_left(half) for term in middle), Cat(low, high).as_signed())
     return product
 
 

@@ -118,7 +118,7 @@ class ShiftQueue(Queue):
         for place in range(self._depth):
             register: Any = self.o.signature.create(path=(f"place{place}",))
             m.d.comb += source.ready.eq(~register.valid)
-            m.d.comb += register.payload.eq(delay(m, source.payload, enable=transfers(source)))
+            m.d.comb += register.payload.eq(delay(m, source.payload, enable=source.ready))
             m.d.sync += register.valid.eq(Mux(register.valid, ~register.ready, source.valid))
             source = register
         wiring.connect(m, source, wiring.flipped(self.o))
