@@ -1,3 +1,4 @@
+import dataclasses
 from collections import deque
 
 import pytest
@@ -40,3 +41,14 @@ def test_writes_and_reads_with_each_channel_stalling_on_its_own(stall):
     assert len(bench.times["b"]) == len(WRITES)
     if not stall:
         assert (bench.times["b"][:2], bench.times["r"][:2]) == ([2, 5], [151, 153])
+
+
+def test_a_size_keeps_only_the_bits_of_an_address():
+    bench, read = Bench(Registers(dataclasses.replace(ODD, address_bits=14)), 0), []
+    bus, address = bench.dut.bus, {"addr": int(Register.WEIGHT_SIZE)}
+    bench.source("aw", bus.aw, deque([(0, address)]))
+    bench.source("w", bus.w, deque([(0, {"data": 0xFFFF_FFFF, "strb": 0b1111})]))
+    bench.source("ar", bus.ar, deque([(10, address)]))
+    bench.sink("r", bus.r, lambda cycle, answer: read.append(answer.data))
+    bench.simulator.run_until(20e-8)
+    assert read == [0x3FFF]

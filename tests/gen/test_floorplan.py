@@ -1,0 +1,29 @@
+"""Pinning an ECP5's multipliers."""
+
+import re
+
+import pytest
+
+from systolica.gen.boards import ECP5_25, ECP5_85
+from systolica.gen.floorplan import pin_multipliers
+
+
+def pinned(chip, rows, cols, others):
+    names = [f"\\block_0_0.\\cell_{row}_{col}.$6" for row in rows for col in range(cols)]
+    names += [f"\\lane{n // 4}.${n}" for n in range(others)]
+    cells = {name: {"type": "MULT18X18D", "attributes": {}} for name in names}
+    pin_multipliers({"modules": {"top": {"cells": cells}}}, chip, cols)
+    return [cell["attributes"].get("BEL") for cell in cells.values()]
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(range(7, 16), 16), (range(8), 8), (range(2), 16)])
+def test_each_multiplier_has_its_own_site_near_its_left_neighbour(rows, cols):
+    sites = pinned(ECP5_85, rows, cols, others=12)
+    assert len(set(sites)) == len(sites)
+    places = [tuple(map(int, re.findall(r"[XY](\d+)", site))) for site in sites]
+    pairs = [places[n - 1 : n + 1] for n in range(len(rows) * cols) if n % cols]
+    assert sum(abs(x - u) + abs(y - v) for (x, y), (u, v) in pairs) < 16 * len(pairs)
+
+
+def test_a_chip_without_a_floorplan_is_left_to_the_placer():
+    assert set(pinned(ECP5_25, range(4), 4, others=8)) == {None}
