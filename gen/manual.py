@@ -26,7 +26,8 @@ An operand is as wide as its values need, so bits, ranges and sizes depend on th
 below are for the `default` preset. Zeros fill an instruction to whole beats of the host bus."""
 
 
-def _table(head: str, rows: Iterable[Iterable[object]]) -> str:
+def table(head: str, rows: Iterable[Iterable[object]]) -> str:
+    """A Markdown table. ``head`` has its titles, with a bar between each two."""
     titles = head.split("|")
     lines = [titles, ["---"] * len(titles), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
@@ -68,7 +69,7 @@ def _operand(field: encoding.Field) -> list[object]:
 
 def _instructions(config: Config) -> Iterator[str]:
     yield "## Instructions"
-    yield _table(
+    yield table(
         "Instruction|Opcode|Unit|Bytes",
         (
             [
@@ -85,13 +86,13 @@ def _instructions(config: Config) -> Iterator[str]:
         [f"`{name}`", _bits(encoding.OPCODE_BITS + unit * isa.WAIT_BITS, isa.WAIT_BITS)]
         for name, unit in WAITS.items()
     ]
-    yield _table("Field|Bits", [["opcode", _bits(0, encoding.OPCODE_BITS)], *waits])
+    yield table("Field|Bits", [["opcode", _bits(0, encoding.OPCODE_BITS)], *waits])
     yield "A *derived* default [follows from the other operands](assembly.md#defaults)."
     for kind in isa.INSTRUCTIONS:
         yield f"### {kind.mnemonic}"
         yield _prose(kind)
         if fields := encoding.fields(kind, config):
-            yield _table("Operand|Bits|Values|Default|Meaning", map(_operand, fields))
+            yield table("Operand|Bits|Values|Default|Meaning", map(_operand, fields))
 
 
 def _enumerations() -> Iterator[str]:
@@ -105,7 +106,7 @@ def _enumerations() -> Iterator[str]:
         docs = _member_docs(kind)
         yield f"### {kind.__name__}"
         yield _prose(kind)
-        yield _table(
+        yield table(
             "Name|Value|Feature|Note",
             (
                 [f"`{m.name.lower()}`", m.value, features.get(m, ""), docs.get(m.name, "")]
@@ -119,16 +120,16 @@ def _registers() -> Iterator[str]:
     yield f"The registers behind the AXI4-Lite port are {registers.REGISTER_BITS} bits wide."
     for kind in (registers.Register, registers.Counter):
         yield _prose(kind)
-        yield _table("Offset|Name|Meaning", ([f"0x{r:02X}", f"`{r.name}`", r.doc] for r in kind))
+        yield table("Offset|Name|Meaning", ([f"0x{r:02X}", f"`{r.name}`", r.doc] for r in kind))
     for flags in (registers.Control, registers.Status):
         docs = _member_docs(flags)
         yield _prose(flags)
-        yield _table(
+        yield table(
             "Bit|Name|Note",
             ([f.bit_length() - 1, f"`{n}`", docs.get(n, "")] for n, f in flags.__members__.items()),
         )
     yield "## Faults"
-    yield _table("Code|Name|Cause", ([f.value, f"`{f.name}`", f.doc] for f in registers.Fault))
+    yield table("Code|Name|Cause", ([f.value, f"`{f.name}`", f.doc] for f in registers.Fault))
 
 
 def _settings() -> Iterator[str]:
@@ -142,7 +143,7 @@ def _settings() -> Iterator[str]:
 
     yield "## Config settings"
     presets = "|".join(f"`{name}`" for name in PRESETS)
-    yield _table(f"Setting|Values|{presets}|Meaning", map(row, dataclasses.fields(Config)))
+    yield table(f"Setting|Values|{presets}|Meaning", map(row, dataclasses.fields(Config)))
 
 
 def manual() -> str:

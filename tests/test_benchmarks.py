@@ -42,7 +42,7 @@ def test_the_page_gets_measured_figures(tmp_path, monkeypatch):
     assert after.partition("## Method")[2] == before.partition("## Method")[2] != ""
 
 
-@pytest.mark.parametrize(("operator", "counts"), [("TANH", True), ("ABS", False)])
+@pytest.mark.parametrize(("operator", "counts"), [("TANH", True), ("L2_NORMALIZATION", False)])
 def test_only_float_edges_may_run_on_the_host(operator, counts, tmp_path):
     model = TfliteBuilder()
     x = model.input((1, 8), "float32")

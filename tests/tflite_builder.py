@@ -51,13 +51,15 @@ class TfliteBuilder:
         self.buffers.append(schema.BufferT(data=np.frombuffer(values.tobytes(), np.uint8)))
         return index
 
-    def add(self, operator, inputs, outputs, options=None, **fields):
+    def add(self, operator, inputs, outputs, options=None, version=1, **fields):
         """Add an operator, with ``fields`` in the schema's table ``<options>Options``.
 
         An input may be None to leave it out, or a list for an int32 constant. Returns ``outputs``.
         """
         number = getattr(schema.BuiltinOperator, operator, schema.BuiltinOperator.CUSTOM)
-        code = schema.OperatorCodeT(min(number, LAST_SHORT_CODE), builtinCode=number)
+        code = schema.OperatorCodeT(
+            min(number, LAST_SHORT_CODE), version=version, builtinCode=number
+        )
         if number == schema.BuiltinOperator.CUSTOM:
             code.customCode = operator
         self.codes.append(code)

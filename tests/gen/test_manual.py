@@ -1,8 +1,20 @@
+"""The generated parts of the manual are current."""
+
 from pathlib import Path
 
+import pytest
+
 from systolica.gen.manual import manual
+from systolica.gen.operator_tables import PAGES, STRETCH, updated
+
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_committed_manual_is_current():
-    page = (Path(__file__).parents[2] / "docs" / "isa.md").read_text(encoding="utf-8")
-    assert page == manual(), "run: python -m systolica.gen.manual > docs/isa.md"
+def test_the_instruction_set():
+    assert (DOCS / "isa.md").read_text("utf-8") == manual(), "run: make docs"
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_lists_of_operators(name):
+    page = (DOCS / name).read_text("utf-8")
+    assert STRETCH.search(page) and page == updated(page), "run: make docs"

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from numpy.typing import ArrayLike
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto, helper, numpy_helper
 
 from systolica.compiler.onnx import runtime
 from systolica.compiler.onnx.loading import input_slots, set_outputs
@@ -19,6 +19,7 @@ from systolica.compiler.onnx.operators import OPERATORS
 from systolica.compiler.onnx.simplify import gates, simplify
 from systolica.compiler.onnx.values import Array
 from systolica.errors import Error
+from systolica.isa.instructions import TABLE_ENTRIES
 from systolica.isa.program import Slot
 
 Calibration = ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]
@@ -28,8 +29,11 @@ Sample = dict[str, Array]
 COMPARED_SAMPLES = 16
 """The report compares the two models on this many of the samples, evenly spread."""
 WORST_LAYERS = 3
-UNQUANTIZED = {"Cast", "Pow", "Identity"}
-"""Operators that the quantiser is not to see: their operands are not all signals."""
+UNQUANTIZED = set(
+    "Cast Pow Identity Where Less LessOrEqual Greater GreaterOrEqual Sign Sin Cos".split()
+)
+"""Operators that the quantiser is not to see: their operands are not all signals, or must not be
+rounded for their sake."""
 
 
 def quantize(model: ModelProto, calibration: Calibration) -> tuple[ModelProto, list[str]]:
@@ -61,11 +65,33 @@ def quantize(model: ModelProto, calibration: Calibration) -> tuple[ModelProto, l
         except Exception as error:  # It raises anything, down to failed assertions.
             raise Error(f"ONNX Runtime's quantiser fails on it: {error}") from None
         quantized = onnx.load(target)
+    _break_ties(quantized)
     for each in (model, quantized):
         set_outputs(each, outputs)
     compared = samples[:: math.ceil(len(samples) / COMPARED_SAMPLES)]
     heading = f"quantised to 8 bits with {len(samples)} samples, and compared on {len(compared)}"
     return quantized, [heading, *_compare(model, quantized, compared)]
+
+
+def _break_ties(model: ModelProto) -> None:
+    """Make the scale of each average pool's result a hair coarser than its input's.
+
+    The quantiser makes them equal. Then a window of even size has ties, which ONNX Runtime decides
+    by the errors of its float sum, and no integer arithmetic can follow those. The hair is half a
+    step of the sum at the end of the range, so no other result changes.
+    """
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    windows = {
+        node.output[0]: math.prod(helper.get_node_attr_value(node, "kernel_shape"))
+        for node in model.graph.node
+        if node.op_type == "AveragePool"
+    }
+    for node in model.graph.node:
+        if node.op_type == "QuantizeLinear" and node.input[0] in windows:
+            hair = 1 / (2 * TABLE_ENTRIES * windows[node.input[0]])
+            scale = numpy_helper.to_array(stored[node.input[1]]) * np.float32(1 + hair)
+            node.input[1] = f"{node.output[0]}:scale"
+            model.graph.initializer.append(numpy_helper.from_array(np.array(scale), node.input[1]))
 
 
 def stack_shapes(calibration: Calibration, names: list[str]) -> dict[str, tuple[int, ...]]:

@@ -16,7 +16,7 @@ from systolica.compiler.layers import Builder
 from systolica.compiler.onnx import runtime
 from systolica.compiler.onnx.loading import describe, name_of
 from systolica.compiler.onnx.operators import OPERATORS
-from systolica.compiler.onnx.registry import BYTES, Call, Known, UnsupportedError
+from systolica.compiler.onnx.registry import BYTES, REAL_KINDS, Call, Known, UnsupportedError
 from systolica.compiler.onnx.values import Quantization, Value
 from systolica.compiler.tensor import Tensor
 from systolica.errors import Error
@@ -78,7 +78,8 @@ class Importer:
         return graph
 
     def _is_float(self, index: int) -> bool:
-        return any(self.specimens[n].dtype.kind == "f" for n in self.nodes[index].output if n)
+        results = filter(None, self.nodes[index].output)
+        return any(self.specimens[name].dtype.kind in REAL_KINDS for name in results)
 
     def _ancestry(self, index: int, follow: Callable[[int], bool]) -> list[int]:
         """A node and its ancestors, as far back as ``follow`` goes, in the order they run."""

@@ -4,7 +4,6 @@ One function serves an integer kernel such as ``QLinearAdd`` and the float opera
 that stands between ``DequantizeLinear`` and ``QuantizeLinear``.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -20,6 +19,8 @@ from systolica.compiler.tensor import Tensor
 
 Known = Value | Weights | Array
 BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+REAL_KINDS = "fb"
+"""Floats and the truth values of their comparisons, which exist on chip only within a table."""
 INPUTS_PER_OPERAND = 3
 """An integer kernel takes each operand as values, scale and zero point."""
 
@@ -46,7 +47,7 @@ class Call:
     @property
     def fused(self) -> bool:
         """Whether the node is an integer kernel, and not a float operator."""
-        return self.specimens[self.node.output[0]].dtype.kind != "f"
+        return self.specimens[self.node.output[0]].dtype.kind not in REAL_KINDS
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -165,12 +166,3 @@ def operator(names: str, runs_as: str, limits: str = "") -> Callable[[Registered
         return lower
 
     return register
-
-
-def manual_table() -> str:
-    """The operators as a Markdown table."""
-    rows = defaultdict(list)
-    for name, entry in OPERATORS.items():
-        rows[entry].append(f"`{name}`")
-    lines = [f"| {', '.join(names)} | {e.runs_as} | {e.limits} |" for e, names in rows.items()]
-    return "\n".join(["| Operators | On chip | Limits |", "|---|---|---|", *lines]) + "\n"

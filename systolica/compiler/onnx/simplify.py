@@ -64,7 +64,7 @@ def simplify(model: ModelProto) -> ModelProto:
 def gates(model: ModelProto) -> list[str]:
     """The nodes of activations such as ``x * sigmoid(x)``. Left in float, each is one table."""
     scalars = {"", *(t.name for t in model.graph.initializer if math.prod(t.dims) == 1)}
-    lowerings = pointwise.function, pointwise.binary
+    lowerings = pointwise.function, pointwise.binary, pointwise.prelu
     roots: dict[str, str] = {}
     chains, found = defaultdict(list), []
     for node in model.graph.node:

@@ -8,6 +8,7 @@ from systolica.compiler.tflite import (  # noqa: F401
     convolution,
     lstm,
     movement,
+    padding,
     pooling,
     resize,
 )

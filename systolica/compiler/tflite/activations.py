@@ -28,6 +28,7 @@ from systolica.compiler.tflite.rescale import (
 )
 from systolica.isa import gemmlowp
 from systolica.isa.arithmetic import Q31, Integers, round_shift
+from systolica.isa.gemmlowp import Q15
 from systolica.isa.instructions import TABLE_ENTRIES, Function, Rounding
 
 RELU_RANGES = {
@@ -36,7 +37,6 @@ RELU_RANGES = {
     "RELU_N1_TO_1": (-1.0, 1.0),
     "RELU_0_TO_1": (0.0, 1.0),
 }
-Q15 = 15
 SOFTMAX_INPUT_BITS = 5
 SOFTMAX_TOTAL_BITS = 12
 SIGMOID_INPUT_BITS = 4

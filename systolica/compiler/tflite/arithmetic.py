@@ -1,10 +1,11 @@
-"""Add, subtract and multiply, with broadcasting."""
+"""Operators of two tensors, with broadcasting."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from ai_edge_litert.schema_py_generated import ActivationFunctionType as Activation
 from numpy.typing import DTypeLike, NDArray
 
 from systolica.compiler.fit import fit_add
@@ -18,6 +19,8 @@ from systolica.isa.instructions import Function, Rounding
 
 HEADROOM = {1: 20, 2: 15}
 """Bits by which the add kernel shifts inputs of each size left before it rescales them."""
+SQUARE_HEADROOM = 7
+"""The same for a difference that is to be squared."""
 
 
 @dataclass
@@ -184,3 +187,30 @@ def _mul(context: Context, node: Node) -> Tensor:
     return table or pair.combine(
         pair.result.dtype, function=Function.MULTIPLY, requantize=pair.finish(ratio)
     )
+
+
+@operator("SQUARED_DIFFERENCE")
+def _squared_difference(context: Context, node: Node) -> Tensor:
+    """With broadcasting."""
+    pair = _Binary(context, node, Activation.NONE)
+    if pair.result.dtype != np.int8:
+        raise Unsupported(f"it takes {pair.result.dtype}")
+    pair.headroom, common = SQUARE_HEADROOM, 2 * max(pair.a.double, pair.b.double)
+    last = common**2 / (4**pair.headroom * pair.result.double)
+    require(last < 1, "its output's scale is too fine")
+    difference = _total_step_by_step(pair, (pair.a.double / common, pair.b.double / common), -1)
+    square = {"function": Function.MULTIPLY, "second": difference, "requantize": pair.finish(last)}
+    return context.elementwise(difference, context.result(node, pair.shape), **square)
+
+
+@operator("PRELU")
+def _prelu(context: Context, node: Node) -> Tensor:
+    """With broadcasting: a table for the values above zero, plus a product for those below."""
+    pair = _Binary(context, node, Activation.NONE)
+    source, x, slope, y = pair.first, pair.a, pair.b, pair.result
+    above = context.look_up(source, y.saturate(rescale(x.steps.clip(0), x.double / y.double)))
+    pair.first = context.look_up(source, x.saturate(x.steps.clip(None, 0)))
+    leak = requantize(*fixed_point(x.double * slope.double / y.double))
+    below = pair.combine(np.int16, function=Function.MULTIPLY, requantize=leak)
+    output = context.result(node, pair.shape)
+    return context.elementwise(below, output, function=Function.ADD, second=above)

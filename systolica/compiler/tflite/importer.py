@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from systolica.compiler.backend.kernel import needed
 from systolica.compiler.graph import Graph, HostCall, Operation, Port
 from systolica.compiler.tensor import Tensor
-from systolica.compiler.tflite import runtime
+from systolica.compiler.tflite import runtime, tables
 from systolica.compiler.tflite.lstm import CELL, HIDDEN, LSTM
 from systolica.compiler.tflite.model import Model, Node, Value
 from systolica.compiler.tflite.registry import (
@@ -117,15 +117,20 @@ class _Importer:
             value.constant, value.data = False, None
             self._place(value, Tensor.new(value.name, value.dtype, value.shape), -1)
         graph.inputs = [self._port(value) for value in model.inputs]
-        for node in model.nodes:
-            self.layers[node] = self.context.begin(node.name, node.operator)
-            with _blame(node):
-                self._add(node)
+        nodes = {node: node for node in model.nodes}
+        if not self.context.micro:  # The tables would round as LiteRT does.
+            nodes = tables.collapse(model, expose)
+        for original in model.nodes:
+            layer = self.context.begin(original.name, original.operator)
+            if node := nodes.get(original):
+                self.layers[node] = layer
+                with _blame(node):
+                    self._add(node)
         exposed = [value for value in self.producers if expose and not value.constant]
         outputs = list(dict.fromkeys([*model.outputs, *exposed]))
         graph.outputs = [self._port(value) for value in outputs]
         last_reads = dict.fromkeys(outputs, math.inf)
-        for node in model.nodes:
+        for node in nodes.values():
             stage = self.stages.get(node.outputs[0], -1)
             for value in node.inputs:
                 last_reads[value] = max(last_reads.get(value, stage), stage)
@@ -154,9 +159,12 @@ class _Importer:
             require(fresh, f"its output '{value.name}' already has a value")
             self.producers[value] = node
         stateful = any(value.variable for value in node.inputs)
+        stage = max((self.stages[value] for value in variable), default=0)
+        if isinstance(node, tables.Table):
+            require(all(node.inputs[0].shape), "its input is empty")
+            return self._keep(node, [node.lower(self.context)], stage + stage % 2)
         if not variable and not stateful:
             return self._fold(node)
-        stage = max((self.stages[value] for value in variable), default=0)
         if node.operator in OPERATORS:
             try:
                 return self._lower(node, stage + stage % 2)
@@ -173,7 +181,10 @@ class _Importer:
         results = OPERATORS[node.operator](self.context, node)
         if isinstance(results, np.ndarray):
             return _make_constant(node.outputs[0], results)
-        tensors = results if isinstance(results, list) else [results]
+        self._keep(node, results if isinstance(results, list) else [results], stage)
+
+    def _keep(self, node: Node, tensors: list[Tensor], stage: int) -> None:
+        """Take the node's results, and the operations that make them."""
         require(len(tensors) == len(node.outputs), f"it should have {len(tensors)} outputs")
         for value, tensor in zip(node.outputs, tensors, strict=True):
             if not tensor.size or value.type != tensor.dtype.name:

@@ -147,12 +147,3 @@ def operator(*names: str, int16: bool = False) -> Callable[[Lowering], Lowering]
         return lowering
 
     return register
-
-
-def manual_table() -> str:
-    """The operators as a Markdown table."""
-    lines = ["| Operator | int16 | On chip |", "|---|---|---|"]
-    for name, lowering in sorted(OPERATORS.items()):
-        summary = " ".join((lowering.__doc__ or "").split("\n\n")[0].split())
-        lines.append(f"| `{name}` | {'yes' if name in TAKE_INT16 else ''} | {summary} |")
-    return "\n".join(lines) + "\n"

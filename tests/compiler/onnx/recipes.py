@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from systolica.compiler.onnx.operators.pointwise import FUNCTIONS
 from tests.compiler.onnx.draft import Q
 
 RECIPES = {}
@@ -98,18 +99,15 @@ def gemm(d, operator):
     return d.kernel(operator, *x, *weights, d.choice("", d.bias(width)), **settings)
 
 
-@recipe("QLinearSigmoid QLinearLeakyRelu")
-def fused_function(d, operator):
-    return d.kernel(operator, *d.input(3, 500), scale=0.01)
-
-
-@recipe(
-    "QuantizeLinear DequantizeLinear Relu LeakyRelu Sigmoid HardSigmoid HardSwish Tanh Elu Selu "
-    "Gelu QuickGelu Softplus Mish Erf Exp Abs Neg"
-)
+@recipe(f"DequantizeLinear {FUNCTIONS}")  # Those that need more get another recipe below.
 def function(d, operator):
     x = d.real(d.input(3, 500))
     return d.quantize(x if "uantize" in operator else d.node(operator, d.node("Neg", x)), 0.01)
+
+
+@recipe("QLinearSigmoid QLinearLeakyRelu")
+def fused_function(d, operator):
+    return d.kernel(operator, *d.input(3, 500), scale=0.01)
 
 
 @recipe("Log Sqrt Reciprocal")
@@ -117,9 +115,24 @@ def positive_function(d, operator):
     return d.island(operator, d.node("Exp", d.real(d.input(3, 500))))
 
 
-@recipe("Clip PRelu Div Pow Min Max")
+@recipe("Clip Div Pow Min Max")
 def function_with_a_constant(d, operator):
     return d.island(operator, d.input(3, 500), F(2 if operator == "Pow" else 0.3))
+
+
+@recipe("Less LessOrEqual Greater GreaterOrEqual Where")
+def choice_function(d, operator):
+    x = d.real(d.input(3, 500))
+    test = d.node("Less" if operator == "Where" else operator, x, F(0))
+    return d.quantize(d.node("Where", test, d.node("Exp", x), x))
+
+
+@recipe("PRelu")
+def slopes(d, operator):
+    x, shape = any_tensor(d)
+    axis = d.between(0, len(shape) - 1)
+    each = d.floats(shape[axis], *[1] * (len(shape) - axis - 1), scale=0.4)
+    return d.island(operator, x, d.choice(F(0.3), each, each, each))
 
 
 @recipe("Cast")

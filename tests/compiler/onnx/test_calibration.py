@@ -84,6 +84,17 @@ def test_a_gated_activation_is_one_table(tmp_path):
     assert all(op.second is None for op in steps)
 
 
+@pytest.mark.parametrize("side", [2, 4])
+def test_an_average_pool_has_no_ties(tmp_path, side):
+    d = Draft(tmp_path)
+    x = d.node("Relu", convolve(d, d.raw_input(d.floats(*SHAPE)), 64, 3))
+    y = d.node("AveragePool", x, kernel_shape=[side, side])
+    graph, differences = d.compare(y, host=EDGES, calibration=d.floats(4, *SHAPE))
+    assert (differences, graph.inexact) == (0, set())
+    exact = runtime.run(d.path.read_bytes(), d.samples)[y]
+    assert np.linalg.norm(d.results[0] - exact) < 0.02 * np.linalg.norm(exact)
+
+
 def test_several_inputs_come_in_order_or_by_name(tmp_path):
     d = Draft(tmp_path)
     y = d.node("Sub", dense(d, d.raw_input(d.floats(1, 5)), 5, 4), d.raw_input(d.floats(1, 4)))

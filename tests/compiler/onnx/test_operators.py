@@ -1,6 +1,5 @@
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ import pytest
 from systolica.compiler.graph import Convolution, Elementwise
 from systolica.compiler.onnx import read
 from systolica.compiler.onnx.operators import OPERATORS
-from systolica.compiler.onnx.registry import manual_table
 from tests.compiler.onnx.draft import Draft, Q
 from tests.compiler.onnx.recipes import RECIPES, F, lowest
 from tests.configs import DEFAULT, ODD
@@ -19,11 +17,6 @@ LEAVE_NO_LAYER = {"DequantizeLinear", "Identity", "HardSwish", "Mish"}
 
 def test_every_operator_has_a_recipe():
     assert RECIPES.keys() == OPERATORS.keys()
-
-
-def test_the_manual_lists_the_operators():
-    page = (Path(__file__).parents[3] / "docs" / "onnx-operators.md").read_text(encoding="utf-8")
-    assert manual_table() in page, "paste in systolica.compiler.onnx.registry.manual_table()"
 
 
 @pytest.mark.parametrize("operator", RECIPES)

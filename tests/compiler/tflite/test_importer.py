@@ -1,7 +1,5 @@
 """The walk over a model: the host's share, shortcuts between operators, and bad files."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -10,7 +8,6 @@ from systolica.compiler.backend import generate
 from systolica.compiler.graph import Convolution, HostCall
 from systolica.compiler.tflite import read, runtime
 from systolica.compiler.tflite.model import pack
-from systolica.compiler.tflite.registry import manual_table
 from tests.compiler.tflite import random_models as recipes
 from tests.compiler.tflite.compare import assert_equal, check, litert, random_inputs
 from tests.compiler.tflite.draft import VALID, Draft
@@ -32,11 +29,6 @@ def host_calls(graph):
     return [op.runtime for op in graph.operations if isinstance(op, HostCall)]
 
 
-def test_the_manual_lists_the_operators():
-    page = (Path(__file__).parents[3] / "docs" / "operators.md").read_text(encoding="utf-8")
-    assert manual_table() in page, "paste in systolica.compiler.tflite.registry.manual_table()"
-
-
 def test_float_edges_need_no_runtime(d):
     real = d.model.input((4, 300), "float32")
     x = d.add("QUANTIZE", [real], d.result((4, 300), scale=0.1))
@@ -52,9 +44,9 @@ def test_host_operators_on_parallel_branches_share_a_call(d):
     for _ in range(3):
         view = recipes.transpose(d, recipes.unary("TANH")(d, x))
         picked = d.add("GATHER", [view, [2, 0]], d.result((), view), "Gather")
-        flipped = d.add("REVERSE_V2", [picked, [1]], d.result((), view))
-        branches.append(recipes.unary("LOGISTIC")(d, flipped).index)
-    graph = check(d.model.finish(*branches), d.rng, host=["GATHER", "REVERSE_V2"] * 3)
+        again = d.add("GATHER", [picked, [1, 0]], d.result((), view), "Gather", axis=1)
+        branches.append(recipes.unary("LOGISTIC")(d, again).index)
+    graph = check(d.model.finish(*branches), d.rng, host=["GATHER"] * 6)
     assert host_calls(graph) == ["litert"]
 
 

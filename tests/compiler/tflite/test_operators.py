@@ -15,7 +15,8 @@ TYPES = ("int8", "uint8")
 UNLIKE_MICRO = {
     "RELU_N1_TO_1",  # It lacks these two,
     "RELU_0_TO_1",
-    "GELU",  # this one,
+    "GELU",  # these two,
+    "TILE",
     "STRIDED_SLICE",  # and some masks of this one.
     "SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND",  # It does not pad with the zero point.
 }

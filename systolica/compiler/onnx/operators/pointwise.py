@@ -4,11 +4,13 @@ None of their arithmetic is spelled out here. ONNX Runtime runs the node on ever
 on every pair, and the results become a table or are fitted with integer multipliers.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from systolica.compiler.fit import fit_add
+from systolica.compiler.graph import Requantize
 from systolica.compiler.layers import byte_values
 from systolica.compiler.onnx.registry import (
     BYTES,
@@ -18,10 +20,20 @@ from systolica.compiler.onnx.registry import (
     operator,
 )
 from systolica.compiler.onnx.values import Array, Value, Weights
-from systolica.isa.instructions import Function
+from systolica.isa.arithmetic import Integers, round_shift
+from systolica.isa.instructions import Function, Rounding
 
+FUNCTIONS = """
+    QuantizeLinear QLinearSigmoid QLinearLeakyRelu Relu Clip LeakyRelu ThresholdedRelu Shrink
+    Sigmoid HardSigmoid HardSwish Tanh Elu Celu Selu Gelu QuickGelu Softplus Softsign Mish Erf Exp
+    Log Sqrt Reciprocal Sin Cos Abs Neg Sign Div Pow Min Max Cast
+    Less LessOrEqual Greater GreaterOrEqual Where
+"""
+"""The operators that become a table where they are a function of one tensor."""
 CLAMPS = ("Relu", "Clip", "QuantizeLinear")
 """The operators that give the same whether their input is rounded before them or after."""
+SLOPE_BITS = 29
+"""Of the multiplier for a slope, so that the difference of two fits an operand."""
 
 
 @operator(
@@ -41,9 +53,7 @@ def dequantize(call: Call) -> Value | Weights:
 
 
 @operator(
-    "QuantizeLinear QLinearSigmoid QLinearLeakyRelu Relu Clip LeakyRelu PRelu Sigmoid HardSigmoid "
-    "HardSwish Tanh Elu Selu Gelu QuickGelu Softplus Mish Erf Exp Log Sqrt Reciprocal Abs Neg Div "
-    "Pow Min Max Cast",
+    FUNCTIONS,
     "A clamp or a table, one for a whole chain of them",
     "Other operands are single constants, or functions of the same tensor",
 )
@@ -61,7 +71,7 @@ def function(call: Call) -> Value:
     results = call.evaluate({index: each.domain for index, each in variables.items()}).ravel()
     if value.shape != call.shape:
         value = value.of(call.builder.reshape(value.plain(call.builder), call.shape))
-    if results.dtype == np.float32:
+    if results.dtype in (np.float32, np.bool_):
         return replace(value, levels=results, quantization=None)
     if results.dtype not in BYTES:
         raise UnsupportedError("its result is not 8-bit")
@@ -125,6 +135,61 @@ def binary(call: Call) -> Value:
         **settings,
     )
     return call.result(output, target)
+
+
+@operator(
+    "PRelu",
+    "A clamp and an `activate`, checked on every input of every channel; a table for one slope",
+    "Constant slopes, along one axis",
+)
+def prelu(call: Call) -> Value:
+    if _has_one_variable(call):
+        return function(call)
+    if call.fused:
+        raise UnsupportedError("its operand is not quantised")
+    (value, meaning), target, slopes = call.operand(0), call.target(0), call.constant(1)
+    if slopes.size != max(slopes.shape) or value.shape != call.shape:
+        raise UnsupportedError("its slopes differ along more than one axis")
+    axis = len(call.shape) - slopes.ndim + int(np.argmax(slopes.shape))
+    axes = [*(other for other in range(len(call.shape)) if other != axis), axis]
+    steps = byte_values(meaning.dtype) - meaning.zero_point
+    # A row for the values above zero, and then one for those below in each channel.
+    sides = np.stack([steps.clip(0), *[steps.clip(None, 0)] * slopes.size])
+    gains = np.append(np.float32(1), slopes)[:, None]
+    expected = np.rint(sides.astype(np.float32) * meaning.scale * gains / target.scale)
+    multipliers, shift = _slopes(sides, expected)
+
+    builder, source = call.builder, value.plain(call.builder).transpose(axes)
+    source = source if source.has_whole_pixels else builder.copy(source)
+    below = builder.look_up(source, (sides[1] + meaning.zero_point).astype(meaning.dtype))
+    output = builder.elementwise(
+        below,
+        builder.new(target.dtype, source.shape),
+        offset=-meaning.zero_point,
+        function=Function.ADD,
+        second=source,
+        second_offset=-meaning.zero_point,
+        second_multiplier=int(multipliers[0]),
+        requantize=Requantize(
+            multipliers[1:] - multipliers[0], shift, zero_point=target.zero_point
+        ),
+    )
+    return call.result(output.transpose(np.argsort(axes).tolist()), target)
+
+
+def _slopes(steps: Integers, expected: Array) -> tuple[Integers, int]:
+    """A multiplier for each row, and one shift, that round ``steps`` to ``expected``."""
+    if not np.all(np.abs(expected) < 2**SLOPE_BITS):
+        raise UnsupportedError("its scales are too far apart")
+    sizes, results = np.abs(steps).clip(1), expected.astype(np.float64) * np.sign(steps)
+    least = np.where(steps, (results - 0.5) / sizes, -(2**SLOPE_BITS)).max(axis=1)
+    most = np.where(steps, (results + 0.5) / sizes, 2**SLOPE_BITS).min(axis=1)
+    slopes = (least + most) / 2
+    shift = SLOPE_BITS - math.frexp(max(np.abs(slopes).max(), 1))[1]
+    multipliers = np.rint(np.ldexp(slopes, shift)).astype(np.int64)
+    if np.any(round_shift(steps * multipliers[:, None], shift, Rounding.HALF_UP) != expected):
+        raise UnsupportedError("no integer multiplier rounds as its floats do")
+    return multipliers, shift
 
 
 def _has_one_variable(call: Call) -> bool:
