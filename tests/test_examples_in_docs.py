@@ -1,9 +1,13 @@
-"""The examples in the README and the pages on the API and the command line work as written."""
+"""The examples in the README and the reference pages work as written."""
 
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
+
+import pytest
 
 from systolica.cli import main
 
@@ -29,14 +33,47 @@ def test_readme(capsys):
     assert float(utilization) == 64**3 / (int(cycles) * 16 * 16)
 
 
-def test_command_line(tmp_path, monkeypatch):
+def run_commands(block):
+    for line in block.splitlines():
+        command, *arguments = shlex.split(line, comments=True)
+        assert (command, main(arguments)) == ("systolica", 0), line
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    """A folder to work in, with the checkout's models and programs."""
     for folder in ("systolica", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks("command-line.md", "sh")).splitlines():
-        command, *arguments = shlex.split(line)
-        assert (command, main(arguments)) == ("systolica", 0), line
+
+
+def test_command_line(clone):
+    run_commands("".join(blocks("command-line.md", "sh")))
     assert "module systolica" in Path("ip/systolica.v").read_text()
+
+
+@pytest.mark.parametrize(
+    ("page", "written"), [("assembly.md", "dense.vcd"), ("profiling.md", "report.html")]
+)
+def test_commands(clone, page, written):
+    run_commands(blocks(page, "sh")[0])
+    assert Path(written).stat().st_size
+
+
+def test_the_c_example_compiles():
+    if not shutil.which("cc"):
+        pytest.skip("no C compiler")
+    source = f"""
+        #include <string.h>
+        #include "systolica_driver.h"
+        enum {{ HOST_ADDRESS, HOST_SIZE, WEIGHT_ADDRESS, WEIGHT_SIZE, POLLS }};
+        int infer(void *registers, uint8_t *host, uint8_t *weights, void *image, void *scores) {{
+            {blocks("fpga.md", "c")[0]}
+            return 0;
+        }}
+    """
+    options = ["-std=c99", "-Wall", "-Werror", "-fsyntax-only", "-I", ROOT / "gen" / "ip"]
+    subprocess.run(["cc", *options, "-x", "c", "-"], input=source, text=True, check=True)
 
 
 def test_the_animation_shows_the_array_as_it_is():
@@ -44,12 +81,8 @@ def test_the_animation_shows_the_array_as_it_is():
     assert script["svg"]() == (ROOT / "docs" / "array.svg").read_text("utf-8")
 
 
-def test_exploring(tmp_path, monkeypatch):
-    for folder in ("systolica", "examples"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
-    monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks("exploring.md", "sh")).splitlines():
-        assert main(shlex.split(line)[1:]) == 0, line
+def test_exploring(clone):
+    run_commands("".join(blocks("exploring.md", "sh")))
     assert Path("designs.png").read_bytes().startswith(b"\x89PNG")
     assert len(Path("designs.csv").read_text().splitlines()) == 1 + 2 * 2 * 3
     exec("".join(blocks("exploring.md", "python")), {})

@@ -4,17 +4,30 @@ import dataclasses
 import json
 import sys
 import time
+from collections.abc import Iterator
 
 import systolica
 from systolica.cli import options
 from systolica.cli.options import Arguments, Commands
 
 
+class _Boards:
+    """The boards' names, loaded only for the help. ``find_board`` judges the user's spelling."""
+
+    def __iter__(self) -> Iterator[str]:
+        from systolica.gen.boards import BOARDS
+
+        return iter(BOARDS)
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
 def add_commands(commands: Commands) -> None:
     """``build``."""
     parser = options.command(commands, "build", build)
     add = parser.add_argument
-    add("--board", required=True, help="ulx3s-85f, ulx3s-25f, ecpix5-85f or arty-a7-100t")
+    add("--board", required=True, choices=_Boards(), metavar="BOARD", help="%(choices)s")
     options.add_output(parser, "DIR")
     add("--config", metavar="C", help="a preset or a TOML file (default: the board's preset)")
     add("--clock", type=float, metavar="MHZ", help="the PLL gives this, or the next below it")
