@@ -7,7 +7,7 @@ PYTHON ?= $(shell for python in python3.11 python3.12 python3.13 python3.14 pyth
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-fpga verify lint bench bench-long bench-full-size area clean
+.PHONY: demo test test-fpga verify lint docs test-install test-exports bench bench-long bench-full-size area clean
 
 demo: .venv/with-base
 	@$(BIN)/systolica demo
@@ -18,6 +18,12 @@ test: .venv/with-test
 test-fpga: .venv/with-test-fpga
 	$(BIN)/python -m pytest tests/fpga $(ARGS)
 
+test-install: .venv/with-base
+	$(BIN)/python tests/install.py $(ARGS)
+
+test-exports: .venv/with-test .venv/with-export .venv/with-keras
+	$(BIN)/python -m pytest tests/test_own_model.py $(ARGS)
+
 verify: .venv/with-verify
 	$(BIN)/python -m verify $(ARGS)
 
@@ -26,6 +32,11 @@ lint: .venv/with-test .venv/with-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: .venv/with-onnx
+	$(BIN)/python -m systolica.gen.manual > docs/isa.md
+	$(BIN)/python -m systolica.gen.operator_tables
+	$(BIN)/python examples/animate_array.py docs/array.svg
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks $(ARGS)

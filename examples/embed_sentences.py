@@ -1,6 +1,6 @@
 """Embed sentences with all-MiniLM-L6-v2 on the RTL, and rank them by how like the first they are.
 
-    pip install "systolica[sentences]"
+    pip install ".[sentences]"
     python examples/embed_sentences.py "Is it going to rain?" "Take an umbrella." "Two is prime."
 
 The model (90 MB) comes from Hugging Face, and is quantised with the lines of sentences.txt. Its

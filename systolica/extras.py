@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from systolica.errors import Error
 
@@ -26,7 +27,10 @@ def is_installed(extra: str) -> bool:
 
 def install_command(extra: str) -> str:
     """The command that adds an extra's packages to this environment, however it got Systolica."""
-    return shlex.join([sys.executable, "-m", "pip", "install", *_requirements(extra)])
+    installer = [sys.executable, "-m", "pip", "install"]
+    if not find_spec("pip"):  # As in the environments that uv makes.
+        installer = ["uv", "pip", "install", "--python", sys.executable]
+    return shlex.join([*installer, *_requirements(extra)])
 
 
 @contextmanager
