@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +12,8 @@ import systolica
 from benchmarks import scalesim, tpu
 from benchmarks.__main__ import ROOT, publish
 from benchmarks.tables import Table
+from systolica.api.einsum import einsum
+from systolica.api.files import writing
 from systolica.api.models import open_model
 from systolica.compiler import topology
 from systolica.compiler.backend import generate
@@ -20,77 +21,91 @@ from systolica.compiler.graph import Graph
 from systolica.isa.config import PRESETS, Config
 from systolica.isa.program import DeviceStep, Program
 from systolica.isa.registers import Counter
+from systolica.sim import builds, toolchain
 from systolica.sim.backends import open_backend
 from systolica.sim.timing import estimate_program
 
-SIZES = ("default", "small", "tiny")
+SIZES = {"8×8": PRESETS["small"], "16×16": PRESETS["default"], "32×32": Config(32, 32)}
 LATENCIES = (32, 100)
 TARGET = 0.02
-RANDOM_TOPOLOGIES = 4
+RANDOM_TOPOLOGIES, SHORT_PROGRAMS = 4, 20
 
 
-def random_topology(seed: int) -> Graph:
-    """Six unrelated layers of random shapes."""
-    rng, lines = np.random.default_rng(seed), []
-    for _ in range(2):
-        for name in "conv", "DP":
-            size, kernel, stride = rng.integers(8, 33), rng.choice([1, 3, 5]), rng.integers(1, 3)
-            channels, filters = (
-                rng.integers(1, 49, 2) if name == "conv" else (rng.integers(8, 65), 1)
-            )
-            lines.append(f"{name},{size},{size},{kernel},{kernel},{channels},{filters},{stride}")
-        lines.append("gemm,{},{},{}".format(*rng.integers(1, 200, 3)))
-    return topology.read("\n".join(lines))
+def random_layers(rng: np.random.Generator) -> list[str]:
+    """A convolution, a depthwise one and a product, of random shapes, as a topology's lines."""
+    lines = []
+    for name in "conv", "DP":
+        size, kernel, stride = rng.integers(8, 33), rng.choice([1, 3, 5]), rng.integers(1, 3)
+        channels, filters = rng.integers(1, 49, 2) if name == "conv" else (rng.integers(8, 65), 1)
+        lines.append(f"{name},{size},{size},{kernel},{kernel},{channels},{filters},{stride}")
+    return [*lines, "gemm,{},{},{}".format(*rng.integers(1, 200, 3))]
+
+
+def random_attention(rng: np.random.Generator) -> Graph:
+    """Queries times keys, for a few heads."""
+    heads, tokens, depth = rng.integers(1, 9), rng.integers(4, 49), rng.choice([8, 20, 32, 64])
+    values = np.zeros((heads, tokens, depth), np.int8)
+    return einsum("hqd,hkd->hqk", values, values)[0]
 
 
 def rtl_cycles(program: Program, config: Config) -> int:
-    """The RTL's count. It depends on no value, so inputs are zeros and the host does nothing."""
+    """The RTL's count, with zeros for inputs. It is kept for as long as code and RTL stay."""
     steps = [step for step in program.steps if isinstance(step, DeviceStep)]
-    memory = program.memory()
-    with open_backend("verilator", config) as rtl:
-        return sum(rtl.run(program, step, memory).counters[Counter.CYCLES] for step in steps)
+    code = [f"{s.start} {program.image[s.start : s.start + s.size].hex()}" for s in steps]
+    name = builds.entry([repr(config), *builds.design_key(config), *code]).name
+    kept = toolchain.cache_folder() / "cycles" / name
+    if not kept.exists():
+        memory = program.memory()
+        with open_backend("verilator", config) as rtl:
+            cycles = sum(rtl.run(program, step, memory).counters[Counter.CYCLES] for step in steps)
+        kept.parent.mkdir(exist_ok=True)
+        with writing(kept) as draft:
+            draft.write_text(str(cycles))
+    return int(kept.read_text())
 
 
-def _error(program: Program, latency: int, most_cycles: float) -> float | None:
-    config = dataclasses.replace(program.config, memory_latency=latency)
-    estimate = sum(step.counters[Counter.CYCLES] for step in estimate_program(program, config))
-    return estimate / rtl_cycles(program, config) - 1 if 0 < estimate <= most_cycles else None
+def _errors(graph: Graph, config: Config) -> Iterator[float]:
+    """For each latency."""
+    program = generate(graph, config)
+    for latency in LATENCIES:
+        memory = dataclasses.replace(config, memory_latency=latency)
+        estimate = sum(step.counters[Counter.CYCLES] for step in estimate_program(program, memory))
+        yield estimate / rtl_cycles(program, memory) - 1 if estimate else 0
 
 
-def _graphs(paths: Sequence[Path], table: Table) -> Iterator[tuple[str, Graph]]:
+def _graphs(paths: Sequence[Path], seed: int, table: Table) -> Iterator[tuple[str, list[Graph]]]:
     for path in paths:
         name = f"`{path.stem}`".replace("|", r"\|")
         try:
-            yield name, open_model(path, shapes_only=True).graph()
+            yield name, [open_model(path, shapes_only=True).graph()]
         except systolica.Error as error:
             table.notes.append(f"{name} is refused: {str(error).removeprefix(f'{path}: ')}")
-    for seed in range(RANDOM_TOPOLOGIES):
-        yield f"Random layers {seed}", random_topology(seed)
+    rng, short = np.random.default_rng(seed), range(SHORT_PROGRAMS)
+    chains = [random_layers(rng) + random_layers(rng) for _ in range(RANDOM_TOPOLOGIES)]
+    yield "Six random layers", [topology.read("\n".join(lines)) for lines in chains]
+    yield "One random layer", [topology.read(random_layers(rng)[n % 3]) for n in short]
+    yield "Random attention scores", [random_attention(rng) for _ in short]
 
 
-def accuracy(paths: Sequence[Path], most_cycles: float) -> Table:
+def accuracy(paths: Sequence[Path], seed: int) -> Table:
     """The estimate's error, for each model, array size and memory latency."""
-    table, errors = Table(), []
-    for name, graph in _graphs(paths, table):
-        row = {"Model": name}
-        for size in SIZES:
-            config, macs = PRESETS[size], sum(layer.macs for layer in graph.layers)
-            program = generate(graph, config) if macs <= most_cycles * config.cells else None
-            for latency in LATENCIES:
-                error = _error(program, latency, most_cycles) if program else None
-                row[f"`{size}`, {latency}"] = "–" if error is None else f"{error:+.2%}"
-                errors += [] if error is None else [abs(error)]
+    table, errors = Table(), list[float]()
+    for name, graphs in _graphs(paths, seed, table):
+        row = {"Model": name if len(graphs) == 1 else f"{name}, the worst of {len(graphs)}"}
+        for size, config in SIZES.items():
+            runs = zip(*(_errors(graph, config) for graph in graphs), strict=True)
+            for latency, found in zip(LATENCIES, runs, strict=True):
+                worst = max(found, key=abs)
+                row[f"{size}, {latency}"] = f"{worst:+.3%}" if worst else "0"
+                errors += map(abs, found)
         print(*row.values(), file=sys.stderr)
         table.rows.append(row)
-    if errors:
-        within = sum(error <= TARGET for error in errors)
-        summary = (
-            f"The estimate is within {TARGET:.0%} in {within} of {len(errors)} runs. "
-            f"The mean error is {statistics.mean(errors):.2%}, and the greatest {max(errors):.2%}."
-        )
-        if len(errors) < len(table.rows) * len(SIZES) * len(LATENCIES):
-            summary += f" A dash is a run of over {most_cycles:,.0f} cycles, which was left out."
-        table.notes.insert(0, summary)
+    summary = (
+        f"Of {len(errors)} runs, the estimate is within {TARGET:.0%} in "
+        f"{sum(error <= TARGET for error in errors)}, and right to the cycle in {errors.count(0)}. "
+        f"The greatest error is {max(errors):.2%}."
+    )
+    table.notes.insert(0, summary)
     return table
 
 
@@ -101,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     tables = parser.add_subparsers(dest="table", required=True)
     add = tables.add_parser("accuracy", help="against the RTL in Verilator").add_argument
     add("models", type=Path, nargs="*", metavar="MODEL", help="default: all in ../shared/models")
-    add("--most-cycles", type=float, default=np.inf, metavar="N", help="leave out longer runs")
+    add("--seed", type=int, default=1, metavar="N", help="of the random layers")
     add = tables.add_parser("speed", help="beside SCALE-Sim").add_argument
     add("python", help="the Python of an environment with scalesim 3.0 and numpy 2.2")
     add("models", type=Path, nargs="*", metavar="MODEL", help="to time without SCALE-Sim")
@@ -111,7 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if args.table == "accuracy":
         shared = sorted((ROOT.parent / "shared" / "models").glob("*"))
         paths = args.models or [p for p in shared if p.suffix.lower() in (".tflite", ".onnx")]
-        table = accuracy(paths, args.most_cycles)
+        table = accuracy(paths, args.seed)
     else:
         table = scalesim.table(args.python, args.models) if args.table == "speed" else tpu.table()
     print(table.markdown())

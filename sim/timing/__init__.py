@@ -1,11 +1,13 @@
 """The timing model: a program's cycles, counters and timeline, estimated without any values.
 
 Each unit is a process that follows its instructions burst by burst or tile by tile, at the costs
-of :mod:`systolica.compiler.cost`. Queues, waits and the host port are followed as the hardware has
-them. Only conflicts at the banks of the buffer and the accumulators are statistical.
+of :mod:`systolica.compiler.cost`. Queues, waits, the host port and the banks of the buffer and the
+accumulators are followed as the hardware has them.
 """
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 
 from systolica.isa import instructions as isa
@@ -13,8 +15,9 @@ from systolica.isa.config import Config
 from systolica.isa.program import DeviceStep, Memory, Program
 from systolica.isa.registers import Counter, Fault
 from systolica.sim.backend import FaultError, Measurements, Span
-from systolica.sim.timing import activation, control, matrix, transfers
-from systolica.sim.timing.events import simulate
+from systolica.sim.timing import activation, control, matrix, transfers, weights
+from systolica.sim.timing.banks import Port
+from systolica.sim.timing.events import Process, simulate
 from systolica.sim.timing.machine import Machine
 
 
@@ -29,41 +32,69 @@ class TimingBackend:
         return estimate(program.instructions(step), self.config, step.start)
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """An estimate keeps a few objects for each instruction, and leaves no garbage until it ends.
+
+    Looking for some takes Python a tenth of the time.
+    """
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_no_collection()
 def estimate_program(program: Program, config: Config | None = None) -> list[Measurements]:
     """An estimate of each step that the machine runs. ``config`` may have another memory."""
     steps = [step for step in program.steps if isinstance(step, DeviceStep)]
     return [estimate(program.instructions(s), config or program.config, s.start) for s in steps]
 
 
+@_no_collection()
 def estimate(code: Sequence[isa.Instruction], config: Config, start: int = 0) -> Measurements:
     """What the machine would measure of ``code``, which lies at ``start`` in host memory.
 
-    Of the faults, it finds those of control: an impossible wait, a deadlock and a missing halt.
+    Of the faults, it finds an impossible wait, a deadlock, a missing halt, and a pass with more
+    results than the accumulators have rows.
     """
     before_halt = len(list(takewhile(lambda i: not isinstance(i, isa.Halt), code)))
     if before_halt == len(code):
         raise FaultError(Fault.NO_HALT, len(code))
     machine = Machine(code[: before_halt + 1], config)
-    simulate(
-        [
-            *control.processes(machine, start),
-            transfers.read_host(machine),
-            *matrix.processes(machine),
-            activation.activate(machine),
-            transfers.write_host(machine),
-        ]
-    )
-    counts = {counter: round(machine.counts[counter]) for counter in Counter}
+    simulate(_processes(machine, start))
+    counts = machine.counts
     if not counts[Counter.CYCLES]:
         raise FaultError(Fault.DEADLOCK, machine.oldest_unfinished())
     busy = (Counter.ARRAY_ACTIVE, Counter.WEIGHT_STALL, Counter.WAIT_STALL)
     counts[Counter.ARRAY_IDLE] = counts[Counter.CYCLES] - sum(counts[each] for each in busy)
 
     tags = zip(machine.tags.instructions, machine.tags.taken, strict=True)
-    trace = [(i.tag, round(cycle)) for i, cycle in tags][: config.trace_depth]
+    trace = [(i.tag, cycle) for i, cycle in tags][: config.trace_depth]
     timeline = [
-        Span(index, unit, round(began), round(done))
+        Span(index, unit, began, done)
         for unit, queue in machine.queues.items()
         for index, began, done in zip(queue.indices, queue.began, queue.done, strict=True)
     ]
     return Measurements(counts, trace, sorted(timeline))
+
+
+def _processes(machine: Machine, start: int) -> list[Process]:
+    """The units, with their ports in order of priority."""
+    array = matrix.Array(machine)
+    steps = Port(machine.banks, array)
+    lines = Port(machine.banks, steps)
+    reads = Port(machine.banks, lines)
+    dma_in, dma_out = transfers.DmaIn(machine, steps), transfers.DmaOut(machine, reads)
+    steps.behind, lines.behind = [lines, reads, dma_in], [reads]
+    return [
+        *control.processes(machine, start, dma_in),
+        *dma_in.processes(),
+        *weights.Fetcher(machine, lines).processes(),
+        array.multiply(),
+        activation.activate(machine, steps),
+        *dma_out.processes(),
+    ]

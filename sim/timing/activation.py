@@ -1,60 +1,200 @@
-"""The activation unit, whose reads give way to the array's."""
+"""The activation unit, step by step. Its reads give way to the array's."""
 
 import math
-from functools import partial
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from systolica.compiler import cost
 from systolica.isa import instructions as isa
-from systolica.isa.config import Config
+from systolica.isa.config import Config, ceil_div
 from systolica.isa.instructions import Function, Type, Unit
+from systolica.sim.timing.banks import NOWHERE, Integers, Kind, Port
 from systolica.sim.timing.events import LONG_AGO, Process
-from systolica.sim.timing.machine import Machine, retries, toil
+from systolica.sim.timing.machine import Machine
+from systolica.sim.timing.shapes import Shapes, check_length
+
+READS = ("source", "second", "bias", "multipliers", "shifts", "table")
+ADDRESSES = ("accumulator", *READS, "destination")
+KINDS = (Kind.ROW, *[Kind.READ] * len(READS), Kind.WRITE)
+SHAPE = attrgetter(
+    *("function", "channels", "width", "height", "from_buffer", "source_type", "x_step", "y_step"),
+    *("pool_width", "pool_x_step", "pool_height", "pool_y_step", "broadcast", "second_type"),
+    *("second_x_step", "second_y_step", "second_broadcast", "use_bias", "per_channel", "type"),
+    *("destination_x_step", "destination_y_step", "use_table", "keep_table"),
+    *("wide", "exact", "high_bias", "whole"),
+)
+"""The operands on which the steps depend, besides the addresses."""
+VALUE_BYTES = Type.INT32.size
 
 
-def activate(machine: Machine) -> Process:
+class _Access(NamedTuple):
+    """In each of ``steps``, ``size`` bytes at an offset from the operand named ``address``."""
+
+    steps: Any
+    address: str
+    offsets: Any
+    size: Any = 1
+
+
+class _Steps(NamedTuple):
+    """A column for each step, with the first and the last byte of each of its accesses."""
+
+    work: cost.Activation
+    first_result: int
+    addresses: Integers
+    """Places in ``ADDRESSES``."""
+    offsets: Integers
+
+
+def activate(machine: Machine, port: Port) -> Process:
     """The unit's process."""
-    queue, config = machine.queues[Unit.ACTIVATE], machine.config
-    last = LONG_AGO
+    queue, banks = machine.queues[Unit.ACTIVATE], machine.banks
+    shapes = Shapes(_steps, lambda steps: steps.offsets.size)
+    origins, addresses = np.take(banks.origins, KINDS), attrgetter(*ADDRESSES[1:])
+    word = machine.config.word_bytes
+    last = written = LONG_AGO
     for number, i in enumerate(queue.instructions):
-        start = max((yield from queue.offered(number)), last + cost.ACTIVATE_GAP)
-        queue.taken.append(start)
-        queue.began.append(start)
-        work = cost.activation(i, config)
-        read, written = _words(i, config)
-        machine.activate_reads.add(start, start + work.steps, work.reads * read)
-        machine.activate_writes.add(start, start + work.steps, work.writes * written)
-        last = yield from toil(start, work.steps, partial(_pace, machine, work, read))
-        queue.done.append(last + cost.ACTIVATE_LATENCY + work.tail)
+        taken = max((yield from queue.offered(number)), last + 1)
+        queue.taken.append(taken)
+        queue.began.append(taken)
+        work, first_result, places, offsets = shapes.get(SHAPE(i), i, machine.config)
+        starts = np.add(origins, (i.accumulator * word, *addresses(i)))
+        needs = banks.of(starts.take(places) + offsets).tolist()
+        final = port.requested + work.steps - 1
+        port.request(max(taken + cost.ACTIVATE_GAP, written - first_result), needs)
+        last = yield from port.grant(final)
+        written = last + work.tail
+        queue.done.append(written + cost.ACTIVATE_LATENCY - 1)
 
 
-def _words(i: isa.Activate, config: Config) -> tuple[float, float]:
-    """The words of the buffer that a read touches on average, and those of a write."""
+def _steps(i: isa.Activate, config: Config) -> _Steps:
+    work = cost.activation(i, config)
+    check_length(work.steps, i.mnemonic)
+    walk = _softmax if i.function == Function.SOFTMAX else _curve
+    accesses = [*(_vectors(i, config) if i.function < Function.SOFTMAX else walk(i))]
+    kinds = sorted({KINDS[ADDRESSES.index(access.address)] for access in accesses})
+    shape = len(kinds), 2, work.steps + work.tail - 1
+    addresses, offsets = np.zeros(shape, np.intp), np.full(shape, NOWHERE)
+    for steps, address, offset, size in accesses:
+        place = ADDRESSES.index(address)
+        kind = kinds.index(KINDS[place])
+        addresses[kind][:, steps] = place
+        offsets[kind, 0][steps], offsets[kind, 1][steps] = offset, offset + size - 1
+    first_result = int((offsets[-1, 0] != NOWHERE).argmax())
+    # The last result's words are followed only as far as the next instruction's first step.
+    kept = np.s_[:, : work.steps + cost.ACTIVATE_GAP]
+    addresses, offsets = (each.reshape(-1, shape[-1])[kept] for each in (addresses, offsets))
+    return _Steps(work, first_result, addresses, offsets)
 
-    def touched(size: int, *places: int) -> float:
-        size *= min(i.channels, config.lanes)
-        alignment = math.gcd(*places, size * (i.channels > config.lanes))
-        word = config.word_bytes
-        return float(cost.words_touched(min(size, word), alignment, word))
 
-    read = 1.0
-    if i.function in (Function.ADD, Function.MULTIPLY):
-        read = touched(Type(i.second_type).size, i.second, i.second_x_step)
-    elif i.from_buffer and i.function <= Function.MAX:
-        read = touched(Type(i.source_type).size, i.source, i.x_step, i.pool_x_step)
-    return read, touched(i.result_bytes, i.destination, i.destination_x_step)
+def _pixels(i: isa.Activate, y_step: int, x_step: int) -> Integers:
+    """A column of each pixel's offset."""
+    return np.add.outer(np.arange(i.height) * y_step, np.arange(i.width) * x_step).reshape(-1, 1)
 
 
-def _pace(machine: Machine, work: cost.Activation, words: float, start: float, end: float) -> float:
-    """The cycles that a step took on average, from ``start`` to ``end``."""
-    span = end - start
-    rival = machine.array_reads.between(start, end) / span if work.reads else 0
-    lost = work.reads * retries(machine.conflicts(words, rival))
-    if work.rows:
-        # Both sides go from even rows to odd ones. If the unit takes an odd number of cycles for a
-        # row, one lost cycle puts it out of the array's way. If not, it loses one for each row.
-        lag = machine.config.rows + machine.config.cols
-        if round(work.steps / work.rows) % 2:
-            lost += work.steps * machine.skips.between(start - lag, end - lag) / span
-        else:
-            lost += work.rows * machine.sums.between(start - lag, end - lag) / span
-    return 1 + lost / work.steps
+def _vectors(i: isa.Activate, config: Config) -> Iterator[_Access]:
+    """Sum, max, add and multiply: the table, and then slices of ``lanes`` channels."""
+    step = written = 0
+    if i.use_table and not i.keep_table:
+        step, words = cost.TABLE_LOAD, np.arange(cost.TABLE_LOAD)
+        yield _Access(words, "table", words * VALUE_BYTES, VALUE_BYTES)
+    whole, rest = divmod(i.channels, config.lanes)
+    # The first slice has no result before it to wait for, and the last may be narrower.
+    for first, end in (0, min(whole, 1)), (1, whole), (whole, whole + (rest > 0)):
+        if first < end:
+            channels = config.lanes if first < whole else rest
+            parameters, each, _, words_out = cost.slice_work(i, channels, config.word_bytes)
+            lead, pace = max(parameters + each, written), max(each, words_out)
+            pixels, slices = i.height * i.width, np.arange(first, end).reshape(-1, 1, 1)
+            length = lead + (pixels - 1) * pace
+            starts = step + (slices - first) * length
+            results = starts + lead - 1 + pace * np.arange(pixels).reshape(-1, 1)
+            yield from _slices(i, config, slices, channels, starts, results - each + 1, results)
+            step, written = step + (end - first) * length, words_out
+
+
+def _slices(
+    i: isa.Activate,
+    config: Config,
+    slices: Integers,
+    channels: int,
+    starts: Integers,
+    turns: Integers,
+    results: Integers,
+) -> list[_Access]:
+    """Slices of equal width, along the axes slice, pixel and place in the pool window.
+
+    Each slice ``starts`` with its parameters. A pixel's steps go from ``turns`` to ``results``.
+    """
+    word, accesses = config.word_bytes, []
+
+    def vector(steps: Any, address: str, offsets: Any, size: int, broadcast: int = 0) -> Any:
+        """Add an access for each word. Returns the steps after them."""
+        offsets = offsets + (0 if broadcast else slices * (config.lanes * size))
+        length = size if broadcast else channels * size
+        for start in range(0, length, word):
+            accesses.append(_Access(steps, address, offsets + start, min(length - start, word)))
+            steps = steps + 1
+        return steps
+
+    def second(steps: Any) -> Any:
+        offsets = _pixels(i, i.second_y_step, i.second_x_step)
+        return vector(steps, "second", offsets, Type(i.second_type).size, i.second_broadcast)
+
+    if i.use_bias:
+        starts = vector(starts, "bias", 0, VALUE_BYTES)
+    if i.per_channel:
+        vector(vector(starts, "multipliers", 0, VALUE_BYTES), "shifts", 0, 1)
+    combines = i.function in (Function.ADD, Function.MULTIPLY)
+    if i.from_buffer:
+        size, offsets = Type(i.source_type).size, _pixels(i, i.y_step, i.x_step)
+        if not combines:
+            down, across = np.divmod(np.arange(i.pool_height * i.pool_width), i.pool_width)
+            words = 1 if i.broadcast else ceil_div(channels * size, word)
+            turns = turns + words * (down * i.pool_width + across)
+            offsets = offsets + down * i.pool_y_step + across * i.pool_x_step
+        turns = vector(turns, "source", offsets, size, i.broadcast)
+    else:
+        if i.high_bias and i.is_exact:
+            turns = second(turns)
+        pixels, planes = i.height * i.width, np.arange(i.planes)
+        rows = slices * config.lanes // config.cols * pixels + np.arange(pixels).reshape(-1, 1)
+        accesses.append(_Access(turns + planes, "accumulator", (rows * i.planes + planes) * word))
+        # The second operand is read along with the row, unless an add would have only one step.
+        short = i.second_broadcast or channels * Type(i.second_type).size <= word
+        turns = turns + (i.function == Function.ADD and short)
+    if combines:
+        second(turns)
+    offsets = _pixels(i, i.destination_y_step, i.destination_x_step)
+    vector(results, "destination", offsets, i.result_bytes)
+    return accesses
+
+
+def _curve(i: isa.Activate) -> Iterator[_Access]:
+    """Sigmoid and tanh: a step reads one value, and writes an earlier one."""
+    channels, size = np.arange(i.channels), Type.INT16.size
+    shape = i.height * i.width, i.channels
+    steps = np.arange(math.prod(shape)).reshape(shape)
+    yield _Access(steps, "source", _pixels(i, i.y_step, i.x_step) + channels * size, size)
+    offsets = _pixels(i, i.destination_y_step, i.destination_x_step) + channels * i.result_bytes
+    yield _Access(steps + cost.SIGMOID_LATENCY, "destination", offsets, i.result_bytes)
+
+
+def _softmax(i: isa.Activate) -> Iterator[_Access]:
+    """Three passes over each pixel. Two look its values up, here in entries that are made up."""
+    channels, chunks = np.arange(i.channels), np.arange(ceil_div(i.channels, cost.SOFTMAX_CHUNK))
+    length = 2 * i.channels + 3 * len(chunks) + cost.SOFTMAX_PIXEL
+    starts = length * np.arange(i.height * i.width).reshape(-1, 1)
+    source = _pixels(i, i.y_step, i.x_step) + chunks * cost.SOFTMAX_CHUNK
+    entries = (starts + channels) ** 2 // 3 % isa.TABLE_ENTRIES * VALUE_BYTES
+    yield _Access(starts + chunks, "source", source, cost.SOFTMAX_CHUNK)
+    for table, start in ("second", len(chunks)), ("table", length - len(chunks) - i.channels):
+        fetches = starts + start + chunks * (cost.SOFTMAX_CHUNK + 1)
+        lookups = starts + start + channels + channels // cost.SOFTMAX_CHUNK + 1
+        yield _Access(fetches, "source", source, cost.SOFTMAX_CHUNK)
+        yield _Access(lookups, table, entries, VALUE_BYTES)
+    offsets = _pixels(i, i.destination_y_step, i.destination_x_step) + channels
+    yield _Access(lookups, "destination", offsets)

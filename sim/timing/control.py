@@ -6,49 +6,55 @@ from systolica.isa import instructions as isa
 from systolica.isa.registers import Counter
 from systolica.sim.timing.events import LONG_AGO, Log, Process
 from systolica.sim.timing.machine import Machine
+from systolica.sim.timing.transfers import CREDIT, SKID, DmaIn
 
 
-def processes(machine: Machine, start: int) -> list[Process]:
-    """Those of a program whose code lies at ``start``."""
+def processes(machine: Machine, start: int, dma: DmaIn) -> list[Process]:
+    """Those of a program whose code lies at ``start``. It shares the host port with ``dma``."""
     config, bus = machine.config, machine.config.host_bus_bytes
     beats = {kind: encoding.size(kind, config) // bus for kind in isa.INSTRUCTIONS}
     lengths = [beats[type(i)] for i in machine.code]
+    machine.counts[Counter.HOST_READ_BYTES] += sum(lengths) * bus
     arrived, used = Log(), Log()
     return [
-        _fetch(machine, start // bus, sum(lengths), arrived, used),
+        _fetch(start // bus, sum(lengths), arrived, used, dma),
         _deal(machine, lengths, arrived, used),
         _record(machine),
     ]
 
 
-def _fetch(machine: Machine, first: int, total: int, arrived: Log, used: Log) -> Process:
-    asked = 0.0
+def _fetch(first: int, total: int, arrived: Log, used: Log, dma: DmaIn) -> Process:
+    asked = 0
     while (done := len(arrived)) < total:
         beats = min(cost.BURST_BEATS - (first + done) % cost.BURST_BEATS, total - done)
-        awaited = done + cost.BURST_BEATS - 1 - cost.BEATS_IN_FLIGHT
-        room = yield from used.at(awaited - cost.FETCH_LATENCY)
+        room = (yield from used.at(done - CREDIT - SKID)) + 1
+        if done >= CREDIT:
+            room = max(room, arrived[done - CREDIT] - cost.FETCH_LATENCY)
         asked = max(asked + 1, room + cost.CREDIT_LATENCY)
         yield asked
-        cycle = machine.read_host(asked, beats) + cost.FETCH_LATENCY
-        arrived += [cycle + beat for beat in range(beats)]
+        asked, cycle = dma.fetch(asked, beats)
+        arrived += range(cycle + cost.FETCH_LATENCY, cycle + cost.FETCH_LATENCY + beats)
 
 
 def _deal(machine: Machine, lengths: list[int], arrived: Log, used: Log) -> Process:
     cycle, depth = LONG_AGO, machine.config.queue_depth
-    for length, (queue, needs) in zip(lengths, machine.places, strict=True):
-        for beat in range(len(used), len(used) + length):
-            while len(arrived) <= beat:
-                yield arrived
-            if arrived[beat] > cycle:
-                cycle = arrived[beat]
-            used.append(cycle)
-            cycle += 1
+    for i, length, (queue, needs) in zip(machine.code, lengths, machine.places, strict=True):
+        first, before = len(used), cycle
+        while len(arrived) < first + length:
+            yield arrived
+        if arrived[first + length - 1] < cycle + length:
+            used += range(cycle, cycle + length)
+        else:
+            used += map(max, range(cycle, cycle + length), arrived[first : first + length])
+        cycle = used[-1] + 1
         if queue:
-            room = yield from queue.taken.at(len(queue.dealt) - depth)
-            cycle = max(cycle, room + 1)
+            if (leaving := len(queue.dealt) - depth) >= 0:
+                while len(queue.taken) <= leaving:
+                    yield queue.taken
+                cycle = max(cycle, queue.taken[leaving] + 1 + queue.lag)
             queue.dealt.append(cycle)
             continue
-        cycle += 1
+        cycle = cycle + 1 if isinstance(i, isa.Nop) else max(cycle, before + cost.BARRIER_LATENCY)
         for log, index in needs:
             cycle = max(cycle, (yield from log.at(index)) + cost.BARRIER_LATENCY)
     machine.counts[Counter.INSTRUCTIONS] = len(machine.code)

@@ -5,18 +5,17 @@ wait for its next entry. It yields a cycle only where it shares something with o
 let them catch up with it.
 """
 
-from bisect import bisect_right
 from collections.abc import Generator, Iterable
 from heapq import heappop, heappush
 from typing import TypeAlias
 
-Process: TypeAlias = Generator["float | Log", None, None]
-Waiting: TypeAlias = Generator["float | Log", None, float]
+Process: TypeAlias = Generator["int | Log", None, None]
+Waiting: TypeAlias = Generator["int | Log", None, int]
 """A part of a process that comes to a cycle."""
-LONG_AGO = -1e9
+LONG_AGO = -(10**9)
 
 
-class Log(list[float]):
+class Log(list[int]):
     """The cycles of a series of events, as far as they are known."""
 
     def at(self, index: int) -> Waiting:
@@ -27,52 +26,23 @@ class Log(list[float]):
 
 
 def simulate(processes: Iterable[Process]) -> None:
-    """Run ``processes`` until none can go on."""
-    ready = list(processes)
-    sleeping: list[tuple[float, int, Process]] = []
-    waiting: list[tuple[Log, int, Process]] = []
-    order = {process: number for number, process in enumerate(ready)}
+    """Run ``processes`` until none can go on. Of those that wake together, the first goes first."""
+    ready = list(enumerate(processes))
+    sleeping: list[tuple[int, tuple[int, Process]]] = []
+    waiting: list[tuple[Log, int, tuple[int, Process]]] = []
     while ready or sleeping:
-        process = ready.pop() if ready else heappop(sleeping)[2]
-        awaited = next(process, None)
-        if isinstance(awaited, Log):
-            waiting.append((awaited, len(awaited), process))
-        elif awaited is not None:
-            heappush(sleeping, (awaited, order[process], process))
+        numbered = ready.pop() if ready else heappop(sleeping)[1]
+        awaited = next(numbered[1], None)
+        if type(awaited) is int:
+            heappush(sleeping, (awaited, numbered))
+        elif isinstance(awaited, Log):
+            waiting.append((awaited, len(awaited), numbered))
         if not ready:
-            for index, (log, length, other) in enumerate(waiting):
+            # Those that began to wait last are the likeliest to go on.
+            place = len(waiting)
+            for log, length, other in reversed(waiting):
+                place -= 1
                 if len(log) > length:
                     ready.append(other)
-                    del waiting[index]
+                    del waiting[place]
                     break
-
-
-class Meter:
-    """How much use a unit makes of something over time, as stretches of even use."""
-
-    def __init__(self) -> None:
-        self._starts = [LONG_AGO]
-        self._stretches = [(LONG_AGO, 0.0, 0.0)]
-        self._total = 0.0
-
-    def add(self, start: float, end: float, amount: float) -> None:
-        """Note a stretch, which follows all earlier ones."""
-        if amount:
-            self._stretches.append((end, self._total, amount / (end - start)))
-            self._starts.append(start)
-            self._total += amount
-
-    def until(self, cycle: float) -> float:
-        """All use before ``cycle``."""
-        index = bisect_right(self._starts, cycle) - 1
-        end, before, rate = self._stretches[index]
-        return before + rate * (min(cycle, end) - self._starts[index])
-
-    def between(self, start: float, end: float) -> float:
-        """The use from ``start`` to ``end``."""
-        return self.until(end) - self.until(start)
-
-    def rate(self, cycle: float) -> float:
-        """The use in ``cycle``."""
-        end, _, rate = self._stretches[bisect_right(self._starts, cycle) - 1]
-        return rate if cycle < end else 0.0

@@ -1,90 +1,245 @@
-"""The two units that copy between host memory and the buffer."""
+"""The two units that copy between host memory and the buffer, burst by burst."""
 
-import math
+from bisect import bisect_right
 from collections import deque
-from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
 
 from systolica.compiler import cost
 from systolica.isa import instructions as isa
 from systolica.isa.config import Config
 from systolica.isa.instructions import Unit
 from systolica.isa.registers import Counter
-from systolica.sim.timing.events import LONG_AGO, Process
-from systolica.sim.timing.machine import Machine, retries, toil
+from systolica.sim.timing.banks import Integers, Kind, Port
+from systolica.sim.timing.events import LONG_AGO, Log, Process
+from systolica.sim.timing.machine import Machine
+from systolica.sim.timing.shapes import Shapes, check_length
 
-BURSTS_AHEAD = 4
-"""Bursts that DMA out has cut before it sends the first of them."""
-
-
-def _words(i: isa.Transfer, config: Config) -> float:
-    """The words of the buffer that a beat touches on average."""
-    bus, several = config.host_bus_bytes, i.count > 1
-    alignment = math.gcd(i.buffer, several * i.buffer_step)
-    if i.size > bus:
-        alignment = math.gcd(i.buffer - i.host, several * (i.buffer_step - i.host_step), bus)
-    return float(cost.words_touched(min(i.size, bus), alignment, config.word_bytes))
+CREDIT = cost.BEATS_IN_FLIGHT - cost.BURST_BEATS + 1
+"""A reader asks for a burst once it has used the beat that is so many before it."""
+SKID = 2
+"""Accesses that wait in front of a port."""
+BURSTS_AHEAD = 2
+"""Bursts that DMA out has cut, besides the one that it is sending."""
 
 
-@lru_cache(maxsize=1024)
-def _requests(host: int, step: int, size: int, count: int, bus: int) -> list[tuple[int, int]]:
-    """A transfer's bursts, short ones together: their beats, and how many they are."""
-    requests: list[tuple[int, int]] = []
-    for start in range(host, host + count * step, step):
-        beat, end = start // bus, (start + size - 1) // bus + 1
-        while beat < end:
-            beats = min(cost.BURST_BEATS - beat % cost.BURST_BEATS, end - beat)
-            if requests and requests[-1][0] + beats <= cost.BURST_BEATS // 2:
-                total, bursts = requests[-1]
-                requests[-1] = total + beats, bursts + 1
-            else:
-                requests.append((beats, 1))
-            beat += beats
-    return requests
+class _Beats(NamedTuple):
+    """How a transfer is cut."""
+
+    offsets: Integers
+    """The first and the last byte of each beat, from the transfer's first in the buffer."""
+    bursts: list[int]
+    """The first beat of each, and then the number of beats."""
+    before_last_run: int
+    """Bursts. The next instruction is taken once they have been cut."""
 
 
-def read_host(machine: Machine) -> Process:
-    """DMA in. Its writes to the buffer give way to the activation unit's."""
-    queue, bus = machine.queues[Unit.READ_HOST], machine.config.host_bus_bytes
-    block, rivals = cost.BURST_BEATS * bus, machine.activate_writes
-    used = deque([LONG_AGO] * cost.BEATS_IN_FLIGHT, cost.BEATS_IN_FLIGHT)
-    asked = free = LONG_AGO
-    for number, i in enumerate(queue.instructions):
-        taken = max((yield from queue.offered(number)), free)
-        queue.taken.append(taken)
-        words = _words(i, machine.config)
-        free, asked = asked, max(asked, taken + cost.ASK_LATENCY - 1)
-        queue.began.append(max(asked, used[-1]) + 1)
-        step = i.host_step % block + block
-        for beats, bursts in _requests(i.host % block, step, i.size, i.count, bus):
-            asked = max(asked + 1, used[cost.BURST_BEATS - 1] + cost.CREDIT_LATENCY)
-            yield asked
-            first = max(machine.read_host(asked, beats) - 1, used[-1])
-            rival = rivals.rate(asked)
-            pace = 1 + retries(machine.conflicts(words, rival)) if rival else 1
-            used += [first + beat * pace for beat in range(1, beats + 1)]
-            asked += bursts - 1
-        if i.count > 1:
-            free = asked
-        queue.done.append(used[-1] + cost.DMA_IN_LATENCY)
+def _cut(i: isa.Transfer, config: Config) -> _Beats:
+    bus, runs = config.host_bus_bytes, np.arange(i.count)
+    check_length(cost.transfer_beats(i, config), i.mnemonic)
+    starts = i.host + runs * i.host_step
+    lengths = (starts + i.size - 1) // bus - starts // bus + 1
+    run = runs.repeat(lengths)
+    place = np.arange(len(run)) - (lengths.cumsum() - lengths)[run]
+    beat = (starts // bus)[run] + place
+    within = (beat * bus - starts[run] + [[0], [bus - 1]]).clip(0, i.size - 1)
+    bursts = np.flatnonzero((place == 0) | (beat % cost.BURST_BEATS == 0))
+    before = int(bursts.searchsorted(len(run) - lengths[-1]))
+    return _Beats(within + run * i.buffer_step, [*bursts.tolist(), len(run)], before)
 
 
-def write_host(machine: Machine) -> Process:
-    """DMA out. Its reads of the buffer give way to all others."""
-    queue, config = machine.queues[Unit.WRITE_HOST], machine.config
-    read = free = LONG_AGO
-    trip = config.memory_latency + cost.DMA_OUT_LATENCY
-    for number, i in enumerate(queue.instructions):
-        taken = max((yield from queue.offered(number)), free)
-        queue.taken.append(taken)
-        beats, words = cost.transfer_beats(i, config), _words(i, config)
-        block, alignment = cost.BURST_BEATS * config.host_bus_bytes, math.gcd(i.host, i.host_step)
-        burst = max(beats / i.count / cost.words_touched(i.size, alignment, block), 1)
-        start = max(taken, read)
-        queue.began.append(start)
-        # Only so many bursts may be without an answer.
-        held_up = max(beats / burst - cost.BEATS_IN_FLIGHT, 0) * trip / cost.BEATS_IN_FLIGHT
-        read = yield from toil(start, beats, partial(machine.read_pace, words))
-        read = max(read, start + held_up + min(beats, cost.BEATS_IN_FLIGHT * burst))
-        free = read - BURSTS_AHEAD * burst
-        queue.done.append(read + trip)
-        machine.counts[Counter.HOST_WRITE_BYTES] += beats * config.host_bus_bytes
+class _Transfers:
+    """The beats of each instruction of a unit, and the banks that they need."""
+
+    def __init__(self, machine: Machine, kind: Kind) -> None:
+        self._config, self._banks = machine.config, machine.banks
+        self._origin = machine.banks.origins[kind]
+        self._block = cost.BURST_BEATS * machine.config.host_bus_bytes
+        self._shapes = Shapes(_cut, lambda beats: beats.offsets.size)
+
+    def cut(self, i: isa.Transfer) -> tuple[_Beats, list[int]]:
+        shape = i.host % self._block, i.host_step % self._block, i.size, i.count, i.buffer_step
+        beats = self._shapes.get(shape, i, self._config)
+        return beats, self._banks.of(beats.offsets + (self._origin + i.buffer)).tolist()
+
+
+class DmaIn(Port):
+    """``read_host_memory``, and the port's reads. Its writes give way to the activation unit's.
+
+    It asks for bursts as it catches up, since each must wait for an earlier beat's write.
+    """
+
+    def __init__(self, machine: Machine, activation: Port) -> None:
+        super().__init__(machine.banks, activation, cost.WRITE_LATENCY)
+        self._machine, self._queue = machine, machine.queues[Unit.READ_HOST]
+        self._latency = machine.config.memory_latency + cost.READ_LATENCY
+        self._firsts = [0]
+        """The first beat of each burst, and then the number of beats."""
+        self._soonest: list[int] = []
+        self._asked: list[int] = []
+        """When each burst is asked for."""
+        self._arrived = deque([(LONG_AGO, LONG_AGO)])
+        """From each of these beats on, a beat arrives in its number plus a delay."""
+        self._last_ask = self._port_free = LONG_AGO
+        self._before_fetch = -1
+        """Bursts that were asked for before the last of code."""
+        self._known = 0
+        self._ends = Log()
+
+    def processes(self) -> list[Process]:
+        """Taking instructions, and finishing them."""
+        return [self._take(), self._finish()]
+
+    def fetch(self, asked: int, beats: int) -> tuple[int, int]:
+        """When a burst of code is really asked for, and when it arrives. The two take turns."""
+        self.catch_up(asked)
+        if len(self._asked) == self._before_fetch:
+            self.catch_up(asked + 1)
+        self._before_fetch = len(self._asked)
+        self._last_ask = max(asked, self._last_ask + 1)
+        self._port_free = max(self._last_ask + self._latency, self._port_free) + beats
+        return self._last_ask, self._port_free - beats
+
+    def _take(self) -> Process:
+        queue, transfers, firsts = self._queue, _Transfers(self._machine, Kind.WRITE), self._firsts
+        taken, awaited = LONG_AGO, -1
+        for number, i in enumerate(queue.instructions):
+            taken = max((yield from queue.offered(number)), taken + 1)
+            while (missing := awaited - len(self._asked)) >= 0:
+                credit = self.cycle(firsts[awaited] - CREDIT - SKID) + 1 + cost.CREDIT_LATENCY
+                now = max(self._next_ask() + missing, credit, taken)
+                yield now
+                self.catch_up(now + 1)
+            if awaited >= 0:
+                taken = max(taken, self._asked[awaited])
+            queue.taken.append(taken)
+            (_, bursts, before_last_run), needs = transfers.cut(i)
+            awaited, total = len(self._soonest) + before_last_run - 1, firsts.pop()
+            firsts += [total + beat for beat in bursts]
+            self._soonest += [taken + cost.ASK_LATENCY] * (len(bursts) - 1)
+            self.needs += needs
+            self._ends.append(firsts[-1])
+
+    def _finish(self) -> Process:
+        queue, last, end = self._queue, LONG_AGO, 0
+        for number in range(len(queue.indices)):
+            end = yield from self._ends.at(number)
+            queue.began.append(max(queue.taken[number] + cost.ASK_LATENCY, last))
+            last = yield from self.grant(end - 1)
+            queue.done.append(last + cost.DMA_IN_LATENCY - 1)
+        self._machine.counts[Counter.HOST_READ_BYTES] += end * self._machine.config.host_bus_bytes
+
+    def _next_ask(self) -> int:
+        return max(self._known, self._last_ask + 1, self._soonest[len(self._asked)])
+
+    def cycle(self, access: int) -> int:
+        """As for any port, where a beat that is not yet asked for has memory's latency to come."""
+        cycle = Port.cycle(self, access)
+        if access < self.requested:
+            return cycle
+        arrives = max(self._next_ask() + self._latency, self._port_free)
+        return max(cycle, arrives + 1 + access - self.requested)
+
+    def catch_up(self, until: int) -> None:
+        """Ask for bursts and write beats, in the cycles before ``until``."""
+        if self.granted < self._firsts[-1]:
+            Port.catch_up(self, until)
+            while self._ask(until):
+                self._settle(until)
+            self._known = until
+
+    def _ask(self, until: int) -> bool:
+        """Ask for each burst whose room is known to come before ``until``."""
+        firsts, asks, arrived, soonest = self._firsts, self._asked, self._arrived, self._soonest
+        breaks, delays, latency = self._breaks, self._delays, self._latency
+        asked, free, before = self._last_ask, self._port_free, self.requested
+        beat, most = before, self.granted + CREDIT + SKID
+        steady, delay = LONG_AGO, 0
+        for burst in range(len(asks), len(soonest)):
+            if beat >= steady:
+                if beat >= most:
+                    break
+                # A beat is used when it has arrived, and the one SKID before it is written.
+                while len(arrived) > 1 and arrived[1][0] <= beat - CREDIT:
+                    arrived.popleft()
+                place = bisect_right(breaks, beat - CREDIT - SKID)
+                delay = max(arrived[0][1], delays[place - 1] + 1 - SKID)
+                delay += cost.CREDIT_LATENCY - CREDIT
+                steady = min(
+                    most,
+                    arrived[1][0] + CREDIT if len(arrived) > 1 else most,
+                    breaks[place] + CREDIT + SKID if place < len(breaks) else most,
+                )
+            cycle = beat + delay if beat + delay > asked else asked + 1
+            if soonest[burst] > cycle:
+                cycle = soonest[burst]
+            if cycle >= until:
+                break
+            asks.append(asked := cycle)
+            if asked + latency > free:
+                free = asked + latency
+            if free - beat > arrived[-1][1]:
+                arrived.append((beat, free - beat))
+                self._gates.append((beat, free - beat + 1))
+                steady = min(steady, beat + CREDIT)
+            free += firsts[burst + 1] - beat
+            beat = firsts[burst + 1]
+        self._last_ask, self._port_free, self.requested = asked, free, beat
+        return beat > before
+
+
+class DmaOut:
+    """``write_host_memory``. Its reads give way to all others."""
+
+    def __init__(self, machine: Machine, port: Port) -> None:
+        self._machine, self._port, self._queue = machine, port, machine.queues[Unit.WRITE_HOST]
+        self._answer = cost.DMA_OUT_LATENCY - cost.DMA_READ_LATENCY + machine.config.memory_latency
+        """From reading a burst's last beat to its response."""
+        self._ends = Log()
+
+    def processes(self) -> list[Process]:
+        """Taking instructions, and finishing them."""
+        return [self._take(), self._finish()]
+
+    def _take(self) -> Process:
+        queue, port, transfers = self._queue, self._port, _Transfers(self._machine, Kind.READ)
+        lead = cost.DMA_READ_LATENCY - cost.ASK_LATENCY
+        free = cut = leaving = LONG_AGO
+        firsts: list[int] = []
+        for number, i in enumerate(queue.instructions):
+            taken = max((yield from queue.offered(number)), free)
+            taken = max(taken, (yield from port.grant(leaving, 2)) + 2)
+            queue.taken.append(taken)
+            (_, bursts, before_last_run), needs = transfers.cut(i)
+            first, total = len(firsts), port.requested
+            firsts += [total + beat for beat in bursts[:-1]]
+            awaited = first + before_last_run - 1
+            cut = max(cut + 1, taken + cost.ASK_LATENCY)
+            free, start = max(taken + 1, cut + before_last_run - 1), 0
+            for burst in self._held_up(firsts, first):
+                port.request(cut + lead, needs[start : firsts[burst] - total])
+                last_beat = firsts[burst - cost.BEATS_IN_FLIGHT + 1] - 1
+                answered = (yield from port.grant(last_beat, self._answer)) + self._answer
+                cut, start = max(cut, answered + 1), firsts[burst] - total
+                if burst <= awaited:
+                    free = max(free, cut + awaited - burst)
+            port.request(cut + lead, needs[start:])
+            self._ends.append(port.requested)
+            if awaited >= BURSTS_AHEAD:
+                leaving = firsts[awaited - BURSTS_AHEAD] - 1 - SKID
+
+    def _held_up(self, firsts: list[int], first: int) -> list[int]:
+        """The bursts from ``first`` on that may find too many others without a response."""
+        most, trip = cost.BEATS_IN_FLIGHT, self._answer + cost.DMA_READ_LATENCY
+        bursts = range(max(first, most), len(firsts)) if trip > most else ()
+        return [burst for burst in bursts if firsts[burst] - firsts[burst - most + 1] < trip]
+
+    def _finish(self) -> Process:
+        queue, last, end = self._queue, LONG_AGO, 0
+        for number in range(len(queue.indices)):
+            end = yield from self._ends.at(number)
+            queue.began.append(max(queue.taken[number], last + 1 - cost.DMA_READ_LATENCY))
+            last = yield from self._port.grant(end - 1, self._answer)
+            queue.done.append(last + self._answer + 1)
+        self._machine.counts[Counter.HOST_WRITE_BYTES] = end * self._machine.config.host_bus_bytes

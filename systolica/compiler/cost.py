@@ -37,6 +37,8 @@ DMA_IN_LATENCY = 2
 """From the last beat to ``done``."""
 DMA_OUT_LATENCY = 10
 """From a command to its first beat on the bus."""
+DMA_READ_LATENCY = 5
+"""From that command to its first read of the buffer."""
 
 BUFFER_ROW_LATENCY = 7
 """From a ``read_weights`` to its first row, if that comes from the buffer."""
@@ -48,6 +50,10 @@ FIFO_ROOM_LATENCY = 6
 """From starting to load a tile to room for another row in the Weight FIFO."""
 MATRIX_LATENCY = 2
 """From a ``matrix_multiply`` to its first vector."""
+VECTOR_READ_LATENCY = 2
+"""From a vector to its read of the buffer."""
+SUM_READ_LEAD = 3
+"""From claiming the accumulators' bank for the last vector to ``done``."""
 SUM_LATENCY = 8
 """From the last vector to ``done``, besides the array's rows and columns."""
 
@@ -55,7 +61,11 @@ ACTIVATE_GAP = 2
 """Cycles between the steps of one ``activate`` and the next."""
 ACTIVATE_LATENCY = 13
 """From the last step to ``done``, besides the words of its result."""
+WRITE_LATENCY = ACTIVATE_LATENCY - 1
+"""From a step to the first write of its result."""
 SOFTMAX_PIXEL, SOFTMAX_CHUNK = 34, 4
+SOFTMAX_START = 8
+"""Cycles that fetching the first pixel for two of its passes takes at least."""
 SIGMOID_LATENCY = 26
 TABLE_LOAD = isa.TABLE_ENTRIES // Type.INT32.size
 _SIZES = [kind.size for kind in Type]
@@ -146,8 +156,9 @@ def activation(i: isa.Activate, config: Config) -> Activation:
     pixels = i.height * i.width
     values = pixels * i.channels
     if i.function == Function.SOFTMAX:
-        reads = 2 * values + 3 * pixels * ceil_div(i.channels, SOFTMAX_CHUNK)
-        return Activation(reads + pixels * SOFTMAX_PIXEL, 1, reads, values, 0)
+        chunks = ceil_div(i.channels, SOFTMAX_CHUNK)
+        reads, start = 2 * values + 3 * pixels * chunks, max(SOFTMAX_START - 2 * chunks, 0)
+        return Activation(start + reads + pixels * SOFTMAX_PIXEL, 1, reads, values, 0)
     if i.function in isa.CURVES:
         return Activation(SIGMOID_LATENCY + values, 1, values, values, 0)
 
@@ -156,7 +167,7 @@ def activation(i: isa.Activate, config: Config) -> Activation:
     slices, rest = divmod(i.channels, config.lanes)
     for count, channels in (slices, config.lanes), (rest > 0, rest):
         if count:
-            parameters, each, fetched, words = _slice(i, channels, config.word_bytes)
+            parameters, each, fetched, words = slice_work(i, channels, config.word_bytes)
             # A pixel's last step waits until the pixel before it has been written.
             first = parameters + each
             steps += max(first, tail) + (count - 1) * max(first, words)
@@ -168,7 +179,7 @@ def activation(i: isa.Activate, config: Config) -> Activation:
     return Activation(steps, tail, reads, writes, rows)
 
 
-def _slice(i: isa.Activate, channels: int, word: int) -> tuple[int, int, int, int]:
+def slice_work(i: isa.Activate, channels: int, word: int) -> tuple[int, int, int, int]:
     """Steps for a slice's parameters; and for each pixel its steps, reads and writes."""
 
     def words(kind: int, broadcast: int = 0) -> int:

@@ -3,11 +3,14 @@
 import dataclasses
 import itertools
 
+import numpy as np
 import pytest
 
 import systolica
 from systolica import demo
-from systolica.compiler import cost
+from systolica.api.einsum import einsum
+from systolica.compiler import cost, topology
+from systolica.compiler.backend import generate
 from systolica.hdl import bursts, memory_reader
 from systolica.isa import instructions as isa
 from systolica.isa.assembly import assemble
@@ -18,7 +21,7 @@ from systolica.sim.backend import FaultError
 from systolica.sim.backends import open_backend
 from systolica.sim.energy import Event
 from systolica.sim.random_programs import random_program
-from systolica.sim.timing import estimate
+from systolica.sim.timing import banks, estimate
 from tests.configs import DEFAULT, ODD, TINY
 
 EXACT = (
@@ -39,10 +42,12 @@ ALONE = {
     "transposed": "read_weights from_buffer=1 depth=16 transpose=1\nmatrix_multiply",
     "drain": PRODUCT + "activate width=40 destination=4096 type=int32 use_bias=1 per_channel=1",
     "pool": "activate from_buffer=1 channels=20 width=9 pool_width=3 destination=4096 use_table=1",
-    "softmax": "activate function=softmax from_buffer=1 channels=10 width=2 destination=4096",
+    "softmax": "activate function=softmax from_buffer=1 channels=10 width=3 destination=4096",
     "tanh": "activate function=tanh from_buffer=1 source_type=int16 channels=50 destination=4096",
 }
 """Programs in which no two units meet at a bank."""
+SHORT = ["conv,20,20,1,1,31,32,2", "conv,9,9,3,3,16,16,1", "DP,14,14,3,3,35,1,1", "gemm,40,50,16"]
+"""Layers too short for their luck at the banks to average out."""
 
 
 def both(program, **memory):
@@ -59,28 +64,69 @@ def test_the_bus_is_as_the_hardware_has_it():
 
 
 @pytest.mark.parametrize("name", ALONE)
-def test_each_unit_alone_is_within_a_few_cycles(name):
+def test_each_unit_alone_is_right_to_the_cycle(name):
     rtl, model = both(assemble(f".memory size=4096 weights=8192\n{ALONE[name]}\nhalt\n", DEFAULT))
-    assert model.counters[Counter.CYCLES] == pytest.approx(rtl.counters[Counter.CYCLES], abs=4)
+    assert model.counters[Counter.CYCLES] == rtl.counters[Counter.CYCLES]
 
 
 @pytest.mark.parametrize("config", [TINY, ODD, DEFAULT], ids=["tiny", "odd", "default"])
 @pytest.mark.parametrize(
     "memory", [{}, {"memory_latency": 100}, {"weight_bandwidth": 1.5}], ids=str
 )
-def test_a_model_is_within_two_per_cent(config, memory):
+def test_a_model_is_within_a_few_cycles(config, memory):
     rtl, model = both(systolica.compile(demo.MODEL, config), **memory)
-    slack = 0.02 * rtl.counters[Counter.CYCLES]
-    assert model.counters == pytest.approx(rtl.counters, abs=slack)
+    assert model.counters[Counter.CYCLES] == pytest.approx(rtl.counters[Counter.CYCLES], abs=4)
+    assert model.counters == pytest.approx(rtl.counters, abs=rtl.counters[Counter.CYCLES] / 200)
     assert [model.counters[each] for each in EXACT] == [rtl.counters[each] for each in EXACT]
-    assert dict(model.trace) == pytest.approx(dict(rtl.trace), abs=slack)
+    assert dict(model.trace) == pytest.approx(dict(rtl.trace), abs=4)
+
+
+@pytest.mark.parametrize("config", [ODD, DEFAULT], ids=["odd", "default"])
+@pytest.mark.parametrize("latency", [32, 100])
+def test_conflicts_at_the_banks_are_those_of_the_rtl(config, latency):
+    values = np.zeros((4, 16, 32), np.int8)
+    for graph in einsum("hqd,hkd->hqk", values, values)[0], *map(topology.read, SHORT):
+        rtl, model = both(generate(graph, config), memory_latency=latency)
+        assert model.counters[Counter.CYCLES] == pytest.approx(rtl.counters[Counter.CYCLES], abs=2)
+
+
+@pytest.mark.parametrize("bandwidth", [0, 0.02])
+def test_the_length_of_a_page_changes_nothing(monkeypatch, bandwidth):
+    program = generate(topology.read("\n".join(SHORT)), ODD)
+    code = program.instructions(program.steps[0])
+    config = dataclasses.replace(ODD, weight_bandwidth=bandwidth)
+    whole = estimate(code, config)
+    monkeypatch.setattr(banks, "PAGE", 100)
+    assert estimate(code, config) == whole
+
+
+def test_more_banks_have_fewer_conflicts():
+    program = generate(topology.read(SHORT[0]), DEFAULT)
+    code = program.instructions(program.steps[0])
+    configs = [dataclasses.replace(DEFAULT, buffer_banks=count) for count in (2, 32)]
+    few, many = (estimate(code, config).counters[Counter.CYCLES] for config in configs)
+    assert many < few
+
+
+@pytest.mark.parametrize(
+    "instruction",
+    [
+        isa.Activate(from_buffer=1, width=60_000, height=60_000),
+        isa.ReadHostMemory(size=60_000, count=60_000),
+        isa.ReadWeights(from_buffer=1, depth=60_000, width=60_000),
+    ],
+    ids=lambda instruction: instruction.mnemonic,
+)
+def test_an_endless_instruction_is_refused(instruction):
+    with pytest.raises(systolica.Error, match=f"one {instruction.mnemonic} for 16,777,216 cycles"):
+        estimate([instruction, isa.Halt()], DEFAULT)
 
 
 @pytest.mark.parametrize("config", [TINY, ODD, DEFAULT], ids=["tiny", "odd", "default"])
 def test_random_programs_are_close(config):
     for seed in range(4):
         rtl, model = both(random_program(seed, config, 150))
-        assert model.counters[Counter.CYCLES] == pytest.approx(rtl.counters[Counter.CYCLES], 0.05)
+        assert model.counters[Counter.CYCLES] == pytest.approx(rtl.counters[Counter.CYCLES], 0.02)
         assert [model.counters[each] for each in EXACT] == [rtl.counters[each] for each in EXACT]
         assert [tag for tag, _ in model.trace] == [tag for tag, _ in rtl.trace]
 
@@ -108,6 +154,7 @@ def test_the_timeline_keeps_the_order_of_each_unit_and_the_waits():
         ([isa.Nop()], Fault.NO_HALT, 1),
         ([isa.Nop(), isa.MatrixMultiply(), isa.Halt()], Fault.DEADLOCK, 1),
         ([isa.ReadWeights(tiles=100), isa.Halt()], Fault.DEADLOCK, 0),
+        ([isa.MatrixMultiply(width=60_000, height=9), isa.Halt()], Fault.ACCUMULATOR_RANGE, 0),
         ([isa.Nop(waits=(0, 1, 0, 0, 0)), isa.Halt()], Fault.IMPOSSIBLE_WAIT, 0),
     ],
 )
