@@ -139,7 +139,6 @@ class Pool:
     function: Function
     offset: int = 0
     requantize: Requantize = Requantize()
-    """Without per-channel arrays."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

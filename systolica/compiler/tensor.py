@@ -59,6 +59,12 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def stop(self) -> int:
+        """One past its highest byte in the storage."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return self.offset + sum((n - 1) * max(step, 0) for n, step in axes) + self.dtype.itemsize
+
+    @property
     def order(self) -> list[int]:
         """The axes, from the outermost in memory to the innermost."""
         return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))

@@ -57,7 +57,7 @@ def convolve(x, op):
     """The sums of a convolution, tap by tap."""
     weights = op.weights.astype(np.int64) - op.weight_zero_point
     sums = np.zeros(op.output.shape, np.int64)
-    margin = 256
+    margin = 24
     edges = [(0, 0), (margin, margin), (margin, margin), (0, 0)]
     padded = np.pad(x.astype(np.int16) - op.input_zero_point, edges)
     for ky, kx in np.ndindex(*weights.shape[1:3]):

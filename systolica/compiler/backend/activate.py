@@ -36,19 +36,20 @@ def source_operands(view: Tensor) -> dict[str, Any]:
     return operands
 
 
+def second_operands(view: Tensor) -> dict[str, Any]:
+    """For a second operand ``[y, x, channel]`` in the buffer."""
+    first = source_operands(view)
+    operands = {f"second_{name}": first[name] for name in ("y_step", "x_step", "broadcast")}
+    return operands | {"second": view.offset, "second_type": view.type}
+
+
 def elementwise_operands(op: Elementwise, views: list[Tensor]) -> dict[str, Any]:
     """For the one or two operands of ``op``, which lie in the buffer as ``views``."""
     operands = source_operands(views[0]) | {"function": op.function, "offset": op.offset}
     operands["integer_bits"] = op.integer_bits
     if op.second is not None:
-        second = source_operands(views[1])
-        operands |= {f"second_{name}": second[name] for name in ("y_step", "x_step", "broadcast")}
-        operands |= {
-            "second": second["source"],
-            "second_type": second["source_type"],
-            "second_offset": op.second_offset,
-            "second_multiplier": op.second_multiplier,
-        }
+        operands |= second_operands(views[1])
+        operands |= {"second_offset": op.second_offset, "second_multiplier": op.second_multiplier}
     return operands
 
 

@@ -25,11 +25,23 @@ from systolica.isa.operands import MAX_COUNT
 
 TENSORS = 1 << ADDRESS_BITS
 """Stands for the start of the tensors in host memory, which follow code of a length yet unknown."""
+LEAST_RUNS = 16
+"""Fewer in a transfer would leave much of the host port to its instruction."""
+LOAD_BYTES = 256
+"""A resident copy arrives in multiples of this, as it is needed."""
 
 
 def levels(view: Tensor) -> list[Axis]:
     """The loops that visit a view's bytes, from the innermost."""
     return nest([*zip(view.shape, view.strides, strict=True), (view.dtype.itemsize, 1)])
+
+
+def tasks_in_flight(rows: Any, config: Config) -> Any:
+    """Tasks of ``rows`` rows that the accumulators hold at once.
+
+    It is a power of two, so that a task of another size never lands on the one before it.
+    """
+    return 1 << np.log2(np.maximum(config.accumulator_rows // rows, 1)).astype(int)
 
 
 class Emitter:
@@ -40,8 +52,8 @@ class Emitter:
         self.drafts: list[Draft] = []
         self.constants, self.weights = bytearray(), bytearray()
         self.last_result: Tensor | None = None
-        """What the array's latest task wrote."""
-        self._serves_array = True
+        """What the latest ``activate`` of a task wrote."""
+        self._layer, self._serves_array = 0, True
         self._buffer = Storage("Unified Buffer", config.buffer_bytes)
         self._constant_addresses: dict[bytes, int] = {}
         self._weight_addresses: dict[bytes, int] = {}
@@ -50,12 +62,13 @@ class Emitter:
         self._floor = self._next = self._taken = self._next_row = 0
         self._staged: dict[Tensor | bytes, tuple[int, Any]] = {}
         """What the ring holds, with the count of bytes taken before it."""
+        self._loaded = dict.fromkeys(placement.copies, 0)
+        """Bytes of each resident copy that are on chip so far."""
 
     def emit(self, instruction: isa.Instruction, table: bytes | None = None) -> None:
         """Add an instruction, which loads ``table`` if there is one."""
-        self.drafts.append(
-            Draft(instruction, self._serves_array or instruction.unit is None, table)
-        )
+        serves_array = self._serves_array or instruction.unit is None
+        self.drafts.append(Draft(instruction, self._layer, serves_array, table))
 
     @contextmanager
     def ahead_of_the_array(self) -> Iterator[None]:
@@ -64,12 +77,9 @@ class Emitter:
         yield
         self._serves_array = serves_array
 
-    def start_kernel(self, index: int, *, uses_array: bool) -> None:
-        """Move the ring to the space that kernel ``index`` leaves free, and load what it keeps."""
-        self._serves_array = uses_array
-        for storage in self._placement.loads.get(index, ()):
-            host, buffer = self.host_address(storage), self._placement.buffer[storage]
-            self.emit(isa.ReadHostMemory(host=host, buffer=buffer, size=storage.size))
+    def start_kernel(self, index: int, layer: int, *, uses_array: bool) -> None:
+        """Move the ring to the space that kernel ``index`` leaves free."""
+        self._layer, self._serves_array = layer, uses_array
         floor = self._placement.floors[index]
         if floor != self._floor:
             self._staged.clear()
@@ -111,7 +121,9 @@ class Emitter:
 
     def take_rows(self, count: int) -> int:
         """The first of ``count`` accumulator rows."""
-        first = self._next_row if self._next_row + count <= self.config.accumulator_rows else 0
+        rows = self.config.accumulator_rows
+        first = round_up(self._next_row, rows // int(tasks_in_flight(count, self.config)))
+        first = first if first + count <= rows else 0
         self._next_row = first + count
         return first
 
@@ -147,6 +159,8 @@ class Emitter:
     def fetch(self, view: Tensor) -> Tensor:
         """``view`` in the buffer, to read."""
         if self.is_resident(view):
+            if view.storage in self._loaded:
+                self._load(view)
             return self.reserve(view)
         if not self._holds(view):
             self._staged[view] = self._taken, (placed := self.reserve(view))
@@ -173,6 +187,28 @@ class Emitter:
         """Send what was written to ``placed`` to its home, unless it is there."""
         if not self.is_resident(view):
             self._transfer(isa.WriteHostMemory, view, placed)
+
+    def copy(self, source: Tensor, result: Tensor) -> None:
+        """Copy between a resident view and one in host memory. Their last axis is contiguous."""
+        inward = self.is_resident(result)
+        home, placed = (source, self.reserve(result)) if inward else (result, self.fetch(source))
+        *loops, (run, _, _) = zip(home.shape, home.strides, placed.strides, strict=True)
+        host = self.host_address(home.storage) + home.offset
+        kind = isa.ReadHostMemory if inward else isa.WriteHostMemory
+        # Along the inner loop, if that is long enough, the first bytes are complete soonest.
+        loops.sort(key=lambda loop: min(loop[0], LEAST_RUNS))
+        self._runs(kind, host, placed.offset, run * home.dtype.itemsize, loops)
+
+    def _load(self, view: Tensor) -> None:
+        """Extend the copy of a constant or an input to the end of ``view``."""
+        storage, start = view.storage, self._loaded[view.storage]
+        stop = min(round_up(view.stop, LOAD_BYTES), storage.size)
+        if stop > start:
+            host, buffer = self.host_address(storage), self._placement.buffer[storage]
+            self.emit(
+                isa.ReadHostMemory(host=host + start, buffer=buffer + start, size=stop - start)
+            )
+            self._loaded[storage] = stop
 
     def _holds(self, key: Tensor | bytes) -> bool:
         """Whether the ring holds ``key``, and will until the step after this one is staged."""
@@ -201,8 +237,19 @@ class Emitter:
         for count, step in rest:
             loops.append((count, step, pitch))
             pitch *= count
-        # The instruction has one loop. It gets the longest, and the others are unrolled.
-        *outer, (count, host_step, buffer_step) = sorted(loops)
+        self._runs(kind, host, buffer, size, sorted(loops))
+
+    def _runs(
+        self,
+        kind: type[isa.Transfer],
+        host: int,
+        buffer: int,
+        size: int,
+        loops: list[tuple[int, int, int]],
+    ) -> None:
+        """Move runs of ``size`` bytes. Each loop has a count, a host step and a buffer step."""
+        # The instruction has one loop. It gets the last, and the others are unrolled.
+        *outer, (count, host_step, buffer_step) = loops
         for index in itertools.product(*(range(count) for count, _, _ in outer)):
             at_host = host + sum(i * loop[1] for i, loop in zip(index, outer, strict=True))
             at_buffer = buffer + sum(i * loop[2] for i, loop in zip(index, outer, strict=True))

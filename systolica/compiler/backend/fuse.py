@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from systolica.compiler.backend.kernel import Kernel, needed, operands, results
+from systolica.compiler.backend.kernel import Kernel, needed, operands, results, with_views
 from systolica.compiler.graph import Convolution, Elementwise, HostCall, Operation, Softmax
 from systolica.compiler.tensor import Storage, Tensor
 from systolica.isa.arithmetic import round_shift
@@ -52,17 +52,10 @@ def _joined(producer: Kernel, op: Elementwise, config: Config) -> Kernel | None:
     """``producer`` with ``op`` as its end, if the two can be walked together."""
     last = producer.last
     link = next(t for t in operands(op) if t.storage is last.output.storage)
-    views = {
-        name: _aligned(view, link, last.output)
-        for name in ("input", "second", "output")
-        if (view := getattr(op, name)) is not None
-    }
-    changes: dict[str, Any] = {name: view for name, view in views.items() if view is not None}
-    if len(changes) < len(views):
+    aligned = with_views(op, lambda view: _aligned(view, link, last.output))
+    if aligned is None or not aligned.output.has_whole_pixels:
         return None
-    op = replace(op, **changes)
-    if not op.output.has_whole_pixels:
-        return None
+    op = aligned
     if absorbed := _absorbed(last, op, config):
         if producer.followers:
             return Kernel(producer.head, (*producer.followers[:-1], absorbed))

@@ -1,7 +1,8 @@
 """The scheduler's unit of work: an operation, with what is fused to its end."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from systolica.compiler.graph import (
     Convolution,
@@ -13,6 +14,10 @@ from systolica.compiler.graph import (
 )
 from systolica.compiler.tensor import Storage, Tensor
 from systolica.isa.instructions import Function, Type
+
+Change = Callable[[Tensor], Tensor | None]
+"""Gives another view, or None if there is none."""
+Op = TypeVar("Op", bound=DeviceOperation)
 
 
 def operands(operation: Operation) -> list[Tensor]:
@@ -31,6 +36,37 @@ def results(operation: Operation) -> list[Tensor]:
     if isinstance(operation, HostCall):
         return [port.tensor for port in operation.outputs]
     return [operation.output]
+
+
+def with_views(op: Op, change: Change) -> Op | None:
+    """``op`` with its inputs and its output changed, if they all can be."""
+    views: dict[str, Any] = {
+        name: change(view)
+        for name in ("input", "second", "output")
+        if (view := getattr(op, name, None)) is not None
+    }
+    return replace(op, **views) if all(views.values()) else None
+
+
+def is_pointwise(op: Convolution) -> bool:
+    """Whether each pixel of the output comes from the same pixel of the input alone."""
+    plain = op.weights.shape[1:3] == op.stride == (1, 1) and op.padding == (0, 0)
+    return plain and op.input.shape[:3] == op.output.shape[:3]
+
+
+def changes_nothing(requantize: Requantize) -> bool:
+    """Whether values that fit the output's type pass as they are."""
+    no_arrays = not requantize.per_channel and requantize.table is None
+    return no_arrays and vars(requantize) == vars(Requantize())
+
+
+def is_copy(op: Operation) -> bool:
+    """Whether ``op`` only moves bytes."""
+    return (
+        isinstance(op, Elementwise)
+        and (op.function, op.offset, op.input.dtype) == (Function.SUM, 0, op.output.dtype)
+        and changes_nothing(op.requantize)
+    )
 
 
 def needed(operations: Sequence[Operation], kept: set[Storage]) -> list[Operation]:
@@ -61,6 +97,24 @@ class Kernel:
         return last
 
     @property
+    def convolution(self) -> Convolution:
+        """The head, which must be a convolution."""
+        assert isinstance(self.head, Convolution)
+        return self.head
+
+    def with_head(self, **changes: Any) -> "Kernel":
+        """The kernel with some fields of its head replaced."""
+        return Kernel(replace(self.head, **changes), self.followers)
+
+    def with_results(self, change: Change) -> "Kernel | None":
+        """The kernel with all views from its convolution's output on changed, if they can be."""
+        output = change(self.convolution.output)
+        followers = tuple(filter(None, (with_views(op, change) for op in self.followers)))
+        if output is None or len(followers) < len(self.followers):
+            return None
+        return Kernel(replace(self.convolution, output=output), followers)
+
+    @property
     def adds_to_sums(self) -> bool:
         """Whether the first follower adds to a convolution's bare sums, and so can read them."""
         if not (isinstance(self.head, Convolution) and self.followers):
@@ -71,9 +125,7 @@ class Kernel:
             and self.head.planes == 1
             and [view.storage is sums.storage for view in operands(add)] == [True, False]
             and sums.type is Type.INT32
-            and not finish.per_channel
-            and finish.table is None
-            and vars(finish) == vars(Requantize())
+            and changes_nothing(finish)
         )
 
     @property

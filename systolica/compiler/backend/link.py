@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 
+from systolica.compiler.backend.bands import with_pools_in_bands
 from systolica.compiler.backend.convolution import emit_convolution
 from systolica.compiler.backend.emitter import TENSORS, Emitter
 from systolica.compiler.backend.fuse import fuse
 from systolica.compiler.backend.kernel import Kernel
 from systolica.compiler.backend.legalize import legalize
 from systolica.compiler.backend.order import Draft, schedule
+from systolica.compiler.backend.packing import pack
 from systolica.compiler.backend.place import place
 from systolica.compiler.backend.stripes import in_stripes
 from systolica.compiler.backend.vector import emit_vector
@@ -26,8 +28,6 @@ from systolica.isa.program import DeviceStep, HostStep, Program, Slot, require_w
 from systolica.isa.program_file import MAX_MEMORY_BYTES
 
 Code = list[Draft]
-SAMPLE = 16
-"""Instructions enough to hold a whole task."""
 MAX_INSTRUCTIONS = 2**22
 """More would take gigabytes to schedule. ResNet-50 on the default config has some ten thousands."""
 
@@ -40,6 +40,8 @@ def generate(graph: Graph, config: Config) -> Program:
     operations = [legal for op in graph.operations for legal in legalize(op, config)]
     operations = list(in_stripes(operations, set(ports), config))
     kernels = fuse(operations, set(ports), config)
+    kernels = [packed for kernel in kernels for packed in pack(kernel, config)]
+    kernels = list(with_pools_in_bands(kernels, config))
     placement = place(kernels, ports, config)
     out = Emitter(config, placement)
 
@@ -87,7 +89,7 @@ def generate(graph: Graph, config: Config) -> Program:
             ends = slots(part.inputs), slots(part.outputs)
             steps.append(HostStep(part.runtime, part.model, part.layers, *ends))
         else:
-            machine_code = encoding.encode(schedule(list(map(moved, part)), config), config)
+            machine_code = _encoded(schedule(list(map(moved, part)), config), graph, config)
             steps.append(DeviceStep(len(image), len(machine_code)))
             image += machine_code
     return Program(
@@ -112,16 +114,12 @@ def _emit(out: Emitter, kernels: list[tuple[int, Kernel]], graph: Graph) -> Code
     tagged = set(ends[:: -ceil_div(len(ends), out.config.trace_depth)])
     for position, ((index, kernel), head) in enumerate(zip(kernels, heads, strict=True)):
         with _naming(graph, head.layer):
-            first = len(out.drafts)
-            out.start_kernel(index, uses_array=isinstance(head, Convolution))
+            out.start_kernel(index, head.layer, uses_array=isinstance(head, Convolution))
             if isinstance(head, Convolution):
-                emit_convolution(out, kernel)
+                following = heads[position + 1] if position + 1 < len(heads) else None
+                emit_convolution(out, kernel, following)
             else:
                 emit_vector(out, head)
-            # Tasks are alike, so the last shows a missing feature while the layer is known.
-            for instruction in (draft.instruction for draft in out.drafts[first:][-SAMPLE:]):
-                if not isinstance(instruction, isa.Transfer):
-                    encoding.encode([instruction], out.config)
             if len(out.drafts) > MAX_INSTRUCTIONS:
                 raise Error(
                     f"the program passes {MAX_INSTRUCTIONS:,} instructions: use a larger config"
@@ -129,6 +127,15 @@ def _emit(out: Emitter, kernels: list[tuple[int, Kernel]], graph: Graph) -> Code
         if position in tagged:
             out.emit(isa.DebugTag(tag=head.layer))
     return out.finish_step()
+
+
+def _encoded(code: Code, graph: Graph, config: Config) -> bytes:
+    """Machine code that ends in a halt. A feature that the config lacks comes to light here."""
+    parts = []
+    for layer, drafts in groupby(code, lambda draft: draft.layer):
+        with _naming(graph, layer):
+            parts.append(encoding.encode((draft.instruction for draft in drafts), config))
+    return b"".join([*parts, encoding.encode([isa.Halt()], config)])
 
 
 @contextmanager

@@ -3,9 +3,11 @@
 A first layer often has one or three input channels, and sometimes few outputs. Two rewrites help:
 
 - *Folding* computes several neighbouring pixels as one, with a wider kernel, to fill the columns.
-- *Unrolling* first copies each window's lines next to one another, to fill the rows.
+- *Unrolling* first copies each window's lines next to one another, to fill the rows. It goes band
+  by band, so that the lanes copy the next band while the array works on this one.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,27 +15,31 @@ from typing import Any
 import numpy as np
 
 from systolica.compiler import cost
-from systolica.compiler.graph import Convolution, Elementwise, Operation, Requantize
+from systolica.compiler.backend import forms
+from systolica.compiler.backend.bands import BANDS_ON_CHIP, band
+from systolica.compiler.backend.kernel import Kernel
+from systolica.compiler.backend.reshaping import NARROW_GROUPS
+from systolica.compiler.backend.spans import spans
+from systolica.compiler.graph import Convolution, DeviceOperation, Elementwise, Requantize
 from systolica.compiler.tensor import Tensor
+from systolica.compiler.windows import Window
 from systolica.isa.config import Config, ceil_div
 
-COPY_GAIN = 0.8
-"""A form that puts a copy before the array can start has to promise this share or less."""
 
-
-def pack_convolution(op: Convolution, config: Config) -> Iterator[Operation]:
-    """The quickest form of ``op``."""
-    if op.groups > 1 or op.dilation != (1, 1) or isinstance(op.weights, Tensor):
-        yield op
-        return
-    folds = range(2, config.cols // op.channels + 1)
-    forms = [op, *filter(None, (_folded(op, pixels) for pixels in folds))]
-    plain = min(forms, key=lambda form: _cycles(form, config))
-    unrolled = min(forms, key=lambda form: _unrolled_cycles(form, config))
-    if _unrolled_cycles(unrolled, config) < COPY_GAIN * _cycles(plain, config):
-        yield from _unrolled(unrolled)
-    else:
-        yield plain
+def pack(kernel: Kernel, config: Config) -> list[Kernel]:
+    """The quickest form of ``kernel``."""
+    op = kernel.head
+    if not isinstance(op, Convolution) or isinstance(op.weights, Tensor):
+        return [kernel]
+    if op.groups > 1 or op.dilation != (1, 1):
+        return [kernel]
+    folds = range(2, (NARROW_GROUPS + 1) * config.cols // op.channels + 1)
+    folded = [kernel, *filter(None, (_folded(kernel, pixels) for pixels in folds))]
+    _, lines, taps, depth = op.weights.shape
+    unrolled = [_unrolled(each) for each in folded if lines > 1 and taps * depth % config.rows]
+    choices = [[each] for each in folded] + unrolled
+    best = min(choices, key=lambda choice: forms.cycles(_heads(choice), config))
+    return best if len(best) == 1 else _in_bands(folded[unrolled.index(best)], config)
 
 
 def padding_for(op: Convolution, place: Tensor) -> Elementwise:
@@ -43,81 +49,84 @@ def padding_for(op: Convolution, place: Tensor) -> Elementwise:
     return Elementwise(layer=op.layer, input=zeros, output=place, requantize=fill)
 
 
-def _array_cycles(op: Convolution, tiles: int, config: Config) -> int:
-    pixels = max(op.output.size // op.channels, cost.tile_cycles(config))
-    return pixels * tiles * ceil_div(op.channels, config.cols)
+def _heads(kernels: list[Kernel]) -> list[DeviceOperation]:
+    return [kernel.head for kernel in kernels if isinstance(kernel.head, DeviceOperation)]
 
 
-def _cycles(op: Convolution, config: Config) -> int:
-    _, height, width, channels = op.weights.shape
-    return _array_cycles(op, height * ceil_div(width * channels, config.rows), config)
+def _folded(kernel: Kernel, pixels: int) -> Kernel | None:
+    """The kernel whose output pixel is ``pixels`` of the original's, if there is one."""
+    batch, height, width, outputs = kernel.last.output.shape
 
+    def fold(view: Tensor) -> Tensor | None:
+        wide = view.reshape((batch, height, width // pixels, pixels * outputs))
+        return wide if wide and wide.strides[-1] in (0, wide.dtype.itemsize) else None
 
-def _unrolled_cycles(op: Convolution, config: Config) -> int:
-    _, height, width, channels = op.weights.shape
-    runs = op.input.shape[0] * op.input.shape[1] * op.output.shape[2]
-    copying = runs * ceil_div(width * channels, config.lanes) + 2 * cost.array_latency(config)
-    return copying + _array_cycles(op, ceil_div(height * width * channels, config.rows), config)
-
-
-def _folded(op: Convolution, pixels: int) -> Convolution | None:
-    """The convolution whose output pixel is ``pixels`` of the original's, if there is one."""
-    batch, height, width, outputs = op.output.shape
-    if width % pixels or isinstance(op.weights, Tensor):
+    if width % pixels or not (folded := kernel.with_results(fold)):
         return None
-    output = op.output.reshape((batch, height, width // pixels, pixels * outputs))
-    if output is None or output.strides[-1] != output.dtype.itemsize:
-        return None
-    stride, zero = op.stride[1], op.weight_zero_point
+    op = folded.convolution
+    stride, zero, weights = op.stride[1], op.weight_zero_point, np.asarray(op.weights)
     shifts = [(stride * i, stride * (pixels - 1 - i)) for i in range(pixels)]
-    shifted = [
-        np.pad(op.weights, [(0, 0), (0, 0), s, (0, 0)], constant_values=zero) for s in shifts
-    ]
+    shifted = [np.pad(weights, [(0, 0), (0, 0), s, (0, 0)], constant_values=zero) for s in shifts]
     arrays: dict[str, Any] = {
         name: np.tile(values, pixels)
         for name in ("bias", "multiplier", "shift")
         if np.ndim(values := getattr(op.requantize, name))
     }
-    return replace(
-        op,
-        output=output,
+    return folded.with_head(
         weights=np.concatenate(shifted),
         stride=(op.stride[0], stride * pixels),
         requantize=replace(op.requantize, **arrays),
     )
 
 
-def _unrolled(op: Convolution) -> Iterator[Operation]:
+def _in_bands(kernel: Kernel, config: Config) -> list[Kernel]:
+    """The kernel unrolled in bands, band by band."""
+    op = kernel.convolution
+    _, taps_down, taps, depth = op.weights.shape
+    batch, height, width, _ = op.output.shape
+    # The array waits for the first band, and each further band copies the lines that two share.
+    line = width * cost.accesses(taps * depth, op.input.dtype.itemsize, config)
+    further = max(taps_down - op.stride[0], 0) * line + cost.array_latency(config)
+    count = round(math.sqrt(op.input.shape[1] * line / further))
+    size = batch * op.input.shape[1] * width * taps * depth * op.input.dtype.itemsize
+    count = max(count, ceil_div(size * BANDS_ON_CHIP, config.buffer_bytes))
+    # A band that is quicker than its tiles' arrival would leave the array waiting for them.
+    lines = max(ceil_div(height, count), ceil_div(cost.tile_cycles(config), width))
+    return [each for part in spans(height, lines) for each in _unrolled(band(kernel, part))]
+
+
+def _unrolled(kernel: Kernel) -> list[Kernel]:
     """Copy the input to ``[batch, output x, y, kernel x, channel]``, and convolve along ``y``."""
-    source, (outputs, taps_down, taps, channels) = op.input, op.weights.shape
-    (batch, height, width, _), columns = source.shape, op.output.shape[2]
-    lines = Tensor.new(source.storage.name, source.dtype, (batch, columns, height, taps, channels))
-    stride, left = op.stride[1], op.padding[1]
-
-    # Columns whose windows have the same taps inside the input are copied together.
-    starts = [x * stride - left for x in range(columns)]
-    inside = [(min(max(-at, 0), taps), min(max(width - at, 0), taps)) for at in starts]
-    for first, last in dict.fromkeys(inside):
-        x = inside.index((first, last))
-        part = lines[:, x : x + inside.count((first, last))]
-        if first < last:
-            real = part[..., first:last, :]
-            by_batch, by_y, by_x, by_channel = source.strides
-            strides = (by_batch, stride * by_x, by_y, by_x, by_channel)
-            offset = source.offset + (starts[x] + first) * by_x
-            windows = replace(source, shape=real.shape, strides=strides, offset=offset)
-            yield Elementwise(layer=op.layer, input=windows, output=real)
-        for edge in (part[..., :first, :], part[..., max(first, last) :, :]):
-            if edge.size:
-                yield padding_for(op, edge)
-
-    pixels = lines.reshape((batch, columns, height, taps * channels))
-    assert pixels is not None
-    yield replace(
-        op,
-        input=pixels,
-        output=op.output.transpose((0, 2, 1, 3)),
+    op = kernel.convolution
+    outputs, taps_down, taps, channels = op.weights.shape
+    (batch, height, _, _), columns = op.input.shape, op.output.shape[2]
+    shape = (batch, columns, height, taps, channels)
+    lines = Tensor.new(op.input.storage.name, op.input.dtype, shape)
+    turned = kernel.with_results(lambda view: view.transpose((0, 2, 1, 3)))
+    assert turned is not None
+    convolution = turned.with_head(
+        input=lines.reshape((batch, columns, height, taps * channels)),
         weights=np.asarray(op.weights).reshape(outputs, 1, taps_down, taps * channels),
         stride=(1, op.stride[0]),
         padding=(0, op.padding[0]),
     )
+    return [*map(Kernel, _copies(op, lines)), convolution]
+
+
+def _copies(op: Convolution, lines: Tensor) -> Iterator[Elementwise]:
+    """Fill ``lines``. Columns whose windows have the same taps inside the input go together."""
+    source, stride = op.input, op.stride[1]
+    by_batch, by_y, by_x, by_channel = source.strides
+    strides = (by_batch, stride * by_x, by_y, by_x, by_channel)
+    window = Window(op.weights.shape[2], stride, 1, op.padding[1])
+    for columns, start, taps in window.regions(source.shape[2], lines.shape[1]):
+        part = lines[:, columns]
+        first = start - (columns.start * stride - op.padding[1]) if taps else 0
+        if taps:
+            real = part[..., first : first + taps, :]
+            offset = source.offset + start * by_x
+            windows = replace(source, shape=real.shape, strides=strides, offset=offset)
+            yield Elementwise(layer=op.layer, input=windows, output=real)
+        for edge in (part[..., :first, :], part[..., first + taps :, :]):
+            if edge.size:
+                yield padding_for(op, edge)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from systolica.compiler import cost
 from systolica.compiler.backend.spans import spans
 from systolica.compiler.graph import Convolution
 from systolica.isa.config import Config, ceil_div
@@ -65,6 +66,27 @@ class Pass(NamedTuple):
         pieces = 1 if self.depthwise else ceil_div(self.depth, config.rows)
         return self.y.number * (1 if self.packed else self.x.number) * pieces
 
+    def cycles(self, op: Convolution, height: Any, width: Any, config: Config) -> Any:
+        """The array's, for one group of output channels and a box of pixels, or arrays of them."""
+        vectors = (height + self.y.window - 1) * (width + self.x.window - 1)
+        together = 1 if self.depthwise else op.input.dtype.itemsize
+        tiles = self.tiles(config) * op.planes // together
+        return tiles * np.maximum(vectors * together, cost.tile_cycles(config))
+
+    def hull(self, op: Convolution) -> "Pass":
+        """A pass that reads all that has to be fetched for this one. Depthwise ones share it."""
+        if not self.depthwise:
+            return self
+        y, x = (Taps(0, op.weights.shape[1 + axis], op.dilation[axis]) for axis in range(2))
+        return self._replace(y=y, x=x)
+
+    def lines(self, op: Convolution, among: range) -> range:
+        """Those lines of the output for which the pass meets more than padding."""
+        stride, start = op.stride[0], self.y.first - op.padding[0]
+        first = ceil_div(1 - start - self.y.extent(1, stride), stride)
+        stop = ceil_div(op.input.shape[1] - start, stride)
+        return range(max(first, among.start), min(stop, among.stop))
+
 
 class Split(NamedTuple):
     """A way to cut the kernel into passes."""
@@ -92,9 +114,7 @@ def passes(op: Convolution, split: Split, outputs: range, config: Config) -> lis
     """The passes that compute the channels ``outputs``."""
     total, height, width, depth = op.weights.shape
     if split.depthwise:
-        down = _windows(height, op.dilation[0], op.stride[0], config.window_height)
-        across = _windows(width, op.dilation[1], op.stride[1], config.window_width)
-        return [Pass(y, x, outputs, depthwise=True) for y in down for x in across]
+        return _depthwise_passes(op, outputs, config)
 
     def taps(count: int, dilation: int, singly: bool) -> list[Taps]:
         if singly:
@@ -116,27 +136,49 @@ def passes(op: Convolution, split: Split, outputs: range, config: Config) -> lis
     ]
 
 
+def _depthwise_passes(op: Convolution, outputs: range, config: Config) -> list[Pass]:
+    """A pass for each window down the kernel, and each run of windows across it.
+
+    A window is no larger than its taps need, since the array walks its rim too. But the line
+    buffers must drain before their length changes, so those that use them share the widest.
+    """
+    _, height, width, _ = op.weights.shape
+    across = _windows(width, op.dilation[1], op.stride[1], config.window_width)
+    widest = [x._replace(window=max(x.window for x in across)) for x in across]
+    found = [
+        Pass(y, x, outputs, depthwise=True)
+        for y in _windows(height, op.dilation[0], op.stride[0], config.window_height)
+        for x in _runs(widest if y.window > 1 else across)
+    ]
+    # The first pass has to walk all lines, to overwrite their accumulators.
+    return sorted(found, key=lambda part: -len(part.lines(op, range(op.output.shape[1]))))
+
+
 def _windows(count: int, dilation: int, stride: int, most: int) -> list[Taps]:
-    """Cover an axis of a depthwise kernel with windows, in as few even runs as come up.
+    """Cover an axis of a depthwise kernel with windows.
 
     The window slides over every ``stride``-th pixel, so a strided kernel falls into phases.
     """
-    left, starts, window = {tap * dilation for tap in range(count)}, [], 1
+    left, windows = {tap * dilation for tap in range(count)}, []
     while left:
         start = min(left)
         covered = left.intersection(range(start, start + most * stride, stride))
-        window = max(window, (max(covered) - start) // stride + 1)
+        windows.append(Taps(start, 1, 1, (max(covered) - start) // stride + 1))
         left -= covered
-        starts.append(start)
-    runs: list[Taps] = []
-    for start in starts:
-        last = runs[-1] if runs else None
-        if last and (last.number == 1 or start == last.first + last.number * last.step):
-            runs[-1] = Taps(
-                last.first, last.number + 1, (start - last.first) // last.number, window
-            )
+    return windows
+
+
+def _runs(windows: list[Taps]) -> list[Taps]:
+    """The windows, with those of one size that follow at even steps joined."""
+    runs = windows[:1]
+    for taps in windows[1:]:
+        last = runs[-1]
+        even = last.number == 1 or taps.first == last.first + last.number * last.step
+        if even and taps.window == last.window:
+            step = (taps.first - last.first) // last.number
+            runs[-1] = last._replace(number=last.number + 1, step=step)
         else:
-            runs.append(Taps(start, 1, 1, window))
+            runs.append(taps)
     return runs
 
 

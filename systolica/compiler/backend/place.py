@@ -7,7 +7,7 @@ through which parameters and the parts of all other tensors pass.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from systolica.compiler.backend.kernel import Kernel
+from systolica.compiler.backend.kernel import Kernel, is_copy
 from systolica.compiler.graph import Convolution, HostCall, Softmax
 from systolica.compiler.tensor import Storage
 from systolica.isa.config import KIB, Config, round_up
@@ -43,8 +43,8 @@ class Placement:
     host: dict[Storage, int]
     """From the start of the tensors' part of host memory."""
     host_size: int
-    loads: dict[int, list[Storage]]
-    """Resident copies of constants and inputs, by the kernel that reads them first."""
+    copies: list[Storage]
+    """The constants and inputs that are resident, and have to be loaded."""
     floors: list[int]
     """Where each kernel's ring starts."""
 
@@ -72,9 +72,15 @@ def place(kernels: Sequence[Kernel], ports: Sequence[Storage], config: Config) -
         if storage in written:
             return storage not in pinned
         # A constant or an input is worth a copy on chip if it is read again and again.
-        return len(users[storage]) >= REUSES and storage.size <= largest_copy(config)
+        readers = sum(not is_copy(kernels[index].head) for index in users[storage])
+        return readers >= REUSES and storage.size <= largest_copy(config)
 
     candidates = {storage: life for storage, life in lives.items() if may_stay(storage)}
+    # Vector work can hide behind the kernel before it, unless it overwrites what that one reads.
+    for kernel in kernels:
+        for storage in (view.storage for view in kernel.writes if view.storage in candidates):
+            if storage.size <= least_staging(config) and not isinstance(kernel.head, Convolution):
+                candidates[storage] = range(max(lives[storage].start - 1, 0), lives[storage].stop)
     buffer = _pack(candidates, ALIGNMENT, config.buffer_bytes - staging)
     spilled = {s: life for s, life in lives.items() if s not in buffer and s.data is None}
     # Ports are live throughout, so they share with nothing and simply come first.
@@ -83,10 +89,7 @@ def place(kernels: Sequence[Kernel], ports: Sequence[Storage], config: Config) -
         host[storage], base = base, base + round_up(storage.size, config.host_bus_bytes)
         spilled.pop(storage, None)
     host |= {s: base + at for s, at in _pack(spilled, config.host_bus_bytes, None).items()}
-    loads: dict[int, list[Storage]] = {}
-    for storage in buffer:
-        if storage not in written:
-            loads.setdefault(lives[storage].start, []).append(storage)
+    copies = [storage for storage in buffer if storage not in written]
 
     # A ring keeps clear of its neighbours' tensors too, or its transfers could not overlap them.
     floors = [0] * len(kernels)
@@ -95,7 +98,7 @@ def place(kernels: Sequence[Kernel], ports: Sequence[Storage], config: Config) -
         for index in range(max(life.start - 1, 0), min(life.stop + 1, len(kernels))):
             floors[index] = max(floors[index], round_up(address + storage.size, ALIGNMENT))
     host_size = max((address + storage.size for storage, address in host.items()), default=0)
-    return Placement(buffer, host, round_up(host_size, config.host_bus_bytes), loads, floors)
+    return Placement(buffer, host, round_up(host_size, config.host_bus_bytes), copies, floors)
 
 
 def _longest_step(op: Convolution) -> int:

@@ -8,34 +8,29 @@ images pass through each tile together.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from systolica.compiler import cost
-from systolica.compiler.backend.packing import COPY_GAIN, padding_for
-from systolica.compiler.graph import Convolution, Elementwise
+from systolica.compiler.backend.forms import quickest
+from systolica.compiler.backend.packing import padding_for
+from systolica.compiler.graph import Convolution, DeviceOperation, Elementwise
 from systolica.compiler.tensor import Tensor
 from systolica.isa.config import Config, ceil_div
 from systolica.isa.instructions import Type
 
 
-def stack_images(op: Convolution, config: Config) -> Iterator[Convolution | Elementwise]:
+def stack_images(op: Convolution, config: Config) -> list[DeviceOperation]:
     """``op``, on one tall image if that is quicker."""
+    if op.input.shape[0] == 1 or op.output.dtype.itemsize > Type.INT32.size:
+        return [op]
+    forms: list[list[DeviceOperation]] = [[op], list(_stacked(op))]
+    return quickest(forms, config)
+
+
+def _stacked(op: Convolution) -> Iterator[DeviceOperation]:
     batch, height, width, channels = op.input.shape
     _, lines, pixels, outputs = op.output.shape
-    _, taps_down, taps_across, depth = op.weights.shape
     stride, above = op.stride[0], op.padding[0]
-    reach = (lines - 1) * stride + (taps_down - 1) * op.dilation[0] + 1 - above
+    reach = (lines - 1) * stride + (op.weights.shape[1] - 1) * op.dilation[0] + 1 - above
     # One gap is the padding below an image and above the next.
     pitch = max(lines, ceil_div(max(height + max(above, 0), reach), stride))
-
-    tiles = ceil_div(taps_down * taps_across * depth, config.rows) * ceil_div(outputs, config.cols)
-    least = cost.tile_cycles(config)
-    apart = tiles * batch * max(lines * pixels, least)
-    copies = (op.input.size + op.output.size) // config.lanes + 2 * cost.array_latency(config)
-    together = tiles * max(batch * pitch * pixels, least) + copies
-    pointwise = taps_down == taps_across == 1  # Those take all images as one line of pixels.
-    if pointwise or op.output.dtype.itemsize > Type.INT32.size or together > COPY_GAIN * apart:
-        yield op
-        return
-
     source = Tensor.new(
         op.input.storage.name, op.input.dtype, (batch, pitch * stride, width, channels)
     )

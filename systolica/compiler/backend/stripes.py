@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from systolica.compiler import cost
-from systolica.compiler.backend.kernel import operands, results
+from systolica.compiler.backend.kernel import is_pointwise, operands, results, with_views
 from systolica.compiler.backend.spans import spans
 from systolica.compiler.graph import Convolution, Elementwise, Operation, Pool
 from systolica.compiler.tensor import Storage, Tensor
@@ -58,8 +58,7 @@ def _uses(operations: Sequence[Operation]) -> Counter[Storage]:
 def _row_axis(op: Operation, rows: int) -> int | None:
     """The axis along which ``op`` takes each row of its storages by itself, if there is one."""
     if isinstance(op, Convolution):
-        pointwise = op.weights.shape[1:3] == op.stride == (1, 1) and op.padding == (0, 0)
-        if not pointwise or isinstance(op.weights, Tensor):
+        if not is_pointwise(op) or isinstance(op.weights, Tensor):
             return None
     elif not isinstance(op, Elementwise | Pool):
         return None
@@ -116,11 +115,12 @@ def _depth(job: Job) -> int:
 
 def _cut(op: Any, rows: int, stripe: range, own: dict[Storage, Storage]) -> Any:
     """The part of ``op`` that does a stripe, which has storages of its ``own``."""
-    axis, views = _row_axis(op, rows), {}
-    for name in ("input", "second", "output"):
-        if view := getattr(op, name, None):
-            box = [*map(range, view.shape[:axis]), stripe]
-            if view.storage in own:
-                view, box[-1] = replace(view, storage=own[view.storage]), range(len(stripe))
-            views[name] = view.box(box)
-    return replace(op, **views)
+    axis = _row_axis(op, rows)
+
+    def part(view: Tensor) -> Tensor:
+        before = [*map(range, view.shape[:axis])]
+        if view.storage in own:
+            return replace(view, storage=own[view.storage]).box([*before, range(len(stripe))])
+        return view.box([*before, stripe])
+
+    return with_views(op, part)

@@ -1,7 +1,9 @@
 """Transpose on the array.
 
 The activation unit moves one value a cycle when a copy turns rows into columns. The array moves a
-vector: the matrix loads as transposed tiles, and the identity passes through them.
+vector: the matrix loads as transposed tiles, and the identity passes through them. A few long rows,
+such as an image's colour planes, would leave those tiles empty. They pass as vectors instead,
+through tiles that permute them.
 """
 
 import math
@@ -10,46 +12,69 @@ from dataclasses import replace
 
 import numpy as np
 
+from systolica.compiler.backend.forms import quickest
 from systolica.compiler.backend.spans import spans
-from systolica.compiler.graph import Convolution, Elementwise, Operation
+from systolica.compiler.graph import Convolution, DeviceOperation, Elementwise
 from systolica.compiler.tensor import Tensor
 from systolica.isa.config import Config
 
-LEAST_STRIP = 256
-"""Values in a strip of the matrix below which its instructions cost more than they save."""
+LEAST_VALUES = 256
+"""With fewer in a convolution, its instructions cost more than they save."""
 
 
-def through_the_array(op: Elementwise, config: Config) -> Iterator[Operation]:
+def through_the_array(op: Elementwise, config: Config) -> list[DeviceOperation]:
     """``op`` as convolutions if it is a large 8-bit transpose, and otherwise as it is."""
-    source, result = op.input, op.output
-    down, across = _contiguous_axis(source), _contiguous_axis(result)
+    down, across = _contiguous_axis(op.input), _contiguous_axis(op.output)
     plain = op.second is None and not op.requantize.per_channel and op.offset == 0
-    if down is None or across is None or down == across or not (plain and config.buffer_weights):
-        yield op
-        return
-    source, result = _as_matrices(source, result, down, across)
+    if down is None or across is None or down == across or not plain or op.input.dtype.itemsize > 1:
+        return [op]
+    source, result = _as_matrices(op.input, op.output, down, across)
     *others, length, width = source.shape
     first = (0,) * len(others)
-    if not (
-        (source.dtype == np.int8 or (source.dtype == np.uint8 and config.weight_zero_point))
-        and min(length, config.rows) * width >= LEAST_STRIP
-        and 2 * min(length, width) >= min(config.rows, config.cols)
-        and source[first].transpose((1, 0)).has_whole_pixels
-        and result[first].has_whole_pixels
-    ):
-        yield op
-        return
-    identity = Tensor.constant("identity", np.eye(config.rows, dtype=np.int8))
-    for index in np.ndindex(*others):
-        for strip in spans(length, 1, config.rows):
-            weights = source[index].box([strip]).transpose((1, 0))[:, None, None]
-            yield Convolution(
-                layer=op.layer,
-                input=replace(identity, shape=(len(strip), len(strip)))[None, None],
-                output=result[index].box([strip])[None, None],
-                weights=weights,
-                requantize=op.requantize,
-            )
+    if not (source[first].transpose((1, 0)).has_whole_pixels and result[first].has_whole_pixels):
+        return [op]
+    matrices = (replace(op, input=source[at], output=result[at]) for at in np.ndindex(*others))
+    side = min(config.rows, config.cols)
+    if 2 * width < side and length * width >= LEAST_VALUES and result[first].is_dense:
+        interleaved = [part for matrix in matrices for part in _interleaved(matrix, config)]
+        return quickest([[op], interleaved], config)
+    loadable = config.buffer_weights and (source.dtype == np.int8 or config.weight_zero_point)
+    large = 2 * min(length, width) >= side and min(length, config.rows) * width >= LEAST_VALUES
+    if loadable and large:
+        identity = Tensor.constant("identity", np.eye(config.rows, dtype=np.int8))
+        return [part for matrix in matrices for part in _as_tiles(matrix, identity)]
+    return [op]
+
+
+def _as_tiles(op: Elementwise, identity: Tensor) -> Iterator[Convolution]:
+    for strip in spans(op.output.shape[0], 1, identity.shape[0]):
+        yield Convolution(
+            layer=op.layer,
+            input=replace(identity, shape=(len(strip), len(strip)))[None, None],
+            output=op.output.box([strip])[None, None],
+            weights=op.input.box([strip]).transpose((1, 0))[:, None, None],
+            requantize=op.requantize,
+        )
+
+
+def _interleaved(op: Elementwise, config: Config) -> Iterator[DeviceOperation]:
+    """The planes as the lines of an image, under a kernel that permutes a vector of each."""
+    (length, planes), run = op.output.shape, config.rows
+    whole = length - length % run
+    if whole:
+        source = op.input[:whole].transpose((1, 0)).reshape((1, planes, -1, run))
+        result = op.output[:whole].reshape((1, 1, -1, run * planes))
+        assert source is not None and result is not None
+        picks = np.eye(run * planes, dtype=np.int8).reshape(-1, run, 1, planes)
+        yield Convolution(
+            layer=op.layer,
+            input=source,
+            output=result,
+            weights=picks.transpose(0, 3, 2, 1),
+            requantize=op.requantize,
+        )
+    if whole < length:
+        yield replace(op, input=op.input[whole:], output=op.output[whole:])
 
 
 def _as_matrices(source: Tensor, result: Tensor, down: int, across: int) -> list[Tensor]:

@@ -10,8 +10,8 @@ from systolica.compiler.backend.activate import (
     parameter_bytes,
     source_operands,
 )
-from systolica.compiler.backend.emitter import Emitter
-from systolica.compiler.backend.kernel import operands
+from systolica.compiler.backend.emitter import LEAST_RUNS, Emitter
+from systolica.compiler.backend.kernel import is_copy, operands
 from systolica.compiler.backend.spans import spans
 from systolica.compiler.graph import Elementwise, Pool, Requantize, Softmax
 from systolica.compiler.tensor import Tensor
@@ -22,8 +22,10 @@ from systolica.isa.operands import MAX_COUNT
 
 LOOPS = 3
 """Axes that one ``activate`` walks: lines, pixels and channels."""
-TASK_VECTORS = 512
-"""Tasks are cut to this many vectors, so that transfers and the next layer can overlap them."""
+LEAST_TASKS = 4
+"""Work is cut into tasks, so that transfers and the layers around it can overlap it."""
+TASK_VECTORS = range(64, 256)
+"""Shorter tasks spend too much on instructions. Longer ones keep the array's sums waiting."""
 
 
 def emit_vector(out: Emitter, op: Elementwise | Pool | Softmax) -> None:
@@ -34,7 +36,8 @@ def emit_vector(out: Emitter, op: Elementwise | Pool | Softmax) -> None:
     else:
         requantize, tables = op.requantize, b""
     keep_channels = bool(tables) or requantize.per_channel
-    result, *sources = _canonical([op.output, *operands(op)], keep_channels)
+    result, *sources = canonical([op.output, *operands(op)], keep_channels)
+    by_dma = is_copy(op) and _suits_dma(out, sources[0], result)
 
     def need(extents: list[int]) -> int:
         box = [range(n) for n in extents]
@@ -43,12 +46,13 @@ def emit_vector(out: Emitter, op: Elementwise | Pool | Softmax) -> None:
 
     lanes, window = out.config.lanes, sources[0].size // result.size
     extents = [1] * (len(result.shape) - LOOPS) + [min(n, MAX_COUNT) for n in result.shape[-LOOPS:]]
+    most = min(max(sources[0].size // lanes // LEAST_TASKS, TASK_VECTORS.start), TASK_VECTORS.stop)
     # Outer axes are halved first, so that a task is a contiguous part of the result.
     for axis in range(len(extents) - bool(tables)):
         unit = lanes if axis == len(extents) - 1 else 1
         while extents[axis] > 1:
             vectors = math.prod(extents[:-1]) * ceil_div(extents[-1], lanes) * window
-            if need(extents) <= out.budget and (vectors <= TASK_VECTORS or extents[axis] <= unit):
+            if need(extents) <= out.budget and (vectors <= most or extents[axis] <= unit):
                 break
             half = ceil_div(extents[axis], 2)
             extents[axis] = round_up(half, unit) if extents[axis] > unit else half
@@ -59,6 +63,9 @@ def emit_vector(out: Emitter, op: Elementwise | Pool | Softmax) -> None:
         spans(n, most // u, u) for n, most, u in zip(result.shape, extents, units, strict=True)
     ]
     for box in itertools.product(*parts):
+        if by_dma:
+            out.copy(sources[0].box(box), result.box(box))
+            continue
         out.begin(size)
         views = [_inner(out.fetch(view.box(box)), len(box)) for view in sources]
         if isinstance(op, Elementwise):
@@ -72,6 +79,22 @@ def emit_vector(out: Emitter, op: Elementwise | Pool | Softmax) -> None:
         placed = out.reserve(result.box(box))
         activate(out, requantize, box[-1], _inner(placed, len(box)), **source)
         out.store(result.box(box), placed)
+        out.last_result = result.box(box)
+
+
+def _suits_dma(out: Emitter, source: Tensor, result: Tensor) -> bool:
+    """Whether a copy enters or leaves the chip in runs, with few transfers for its bytes."""
+    long = [axis for axis, n in enumerate(result.shape) if n > 1]
+    *loops, run = result.shape
+    transfers = math.prod(loops) // max(loops)
+    return (
+        out.is_resident(source) != out.is_resident(result)
+        and all(view.strides[axis] > 0 for view in (source, result) for axis in long)
+        and (
+            transfers == 1
+            or (run > 1 and max(loops) * ceil_div(run, out.config.lanes) >= LEAST_RUNS)
+        )
+    )
 
 
 def _inner(view: Tensor, rank: int) -> Tensor:
@@ -79,7 +102,7 @@ def _inner(view: Tensor, rank: int) -> Tensor:
     return replace(view, shape=view.shape[rank - LOOPS :], strides=view.strides[rank - LOOPS :])
 
 
-def _canonical(views: list[Tensor], keep_channels: bool) -> list[Tensor]:
+def canonical(views: list[Tensor], keep_channels: bool) -> list[Tensor]:
     """The views of a result and its operands with few axes, the last of them fit for the lanes.
 
     The lanes need an axis along which every view is contiguous or repeats. If there is none, they

@@ -1,0 +1,54 @@
+"""Choose between forms of an operation that give the same result.
+
+Nothing is placed or tiled yet, so the estimate counts only the array's and the lanes' work.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from systolica.compiler import cost
+from systolica.compiler.backend.kernel import is_pointwise, operands
+from systolica.compiler.backend.passes import passes, splits
+from systolica.compiler.backend.vector import canonical
+from systolica.compiler.graph import Convolution, DeviceOperation
+from systolica.isa.config import Config, ceil_div
+
+EXPOSED = 0.25
+"""The share of the less busy unit's work that is taken not to hide behind the other's."""
+DOUBT = 1.15
+"""A form of several operations has to be this much quicker, since they get in each other's way."""
+
+Form = TypeVar("Form", bound=Sequence[DeviceOperation])
+
+
+def quickest(forms: Iterable[Form], config: Config) -> Form:
+    """The form with the fewest cycles, and of equals the first."""
+    return min(forms, key=lambda form: cycles(form, config))
+
+
+def cycles(form: Sequence[DeviceOperation], config: Config) -> float:
+    """A rough count for operations that feed one another."""
+    array = sum(_array_cycles(op, config) for op in form if isinstance(op, Convolution))
+    lanes = sum(_lane_cycles(op, config) for op in form)
+    total = max(array, lanes) + EXPOSED * min(array, lanes) + len(form) * cost.ACTIVATE_LATENCY
+    return total * (DOUBT if len(form) > 1 else 1)
+
+
+def _array_cycles(op: Convolution, config: Config) -> int:
+    batch, height, width, channels = op.output.shape
+    if is_pointwise(op):
+        batch, height, width = 1, 1, batch * height * width
+    parts = passes(op, next(splits(op, config)), range(min(channels, config.cols)), config)
+    each = sum(part.cycles(op, height, width, config) for part in parts)
+    return int(batch * ceil_div(channels, config.cols) * each)
+
+
+def _lane_cycles(op: DeviceOperation, config: Config) -> int:
+    views = [op.output]
+    if not isinstance(op, Convolution):
+        views = canonical(views + operands(op), keep_channels=False)
+    *pixels, channels = views[0].shape
+    window = views[-1].size // views[0].size
+    size = max(view.dtype.itemsize for view in views)
+    return math.prod(pixels) * window * cost.accesses(channels, size, config)
