@@ -34,6 +34,7 @@ def test_adding_an_operator(monkeypatch):
         check(random_models.one_operator(rng, "BROADCAST_TO", dtype), rng, **options)
 
     monkeypatch.setattr(registry, "TAKE_INT16", set(registry.TAKE_INT16))
+    registry.OPERATORS.pop("BROADCAST_TO", None)  # The reader may have added it.
     exec(RECIPE, dict(vars(random_models)))
     run("int8", host=["BROADCAST_TO"])
     exec(OPERATOR, dict(vars(movement)))
@@ -45,6 +46,7 @@ def test_adding_an_operator(monkeypatch):
 
 @mock.patch.dict(onnx_registry.OPERATORS)
 def test_adding_an_activation_function(tmp_path):
+    onnx_registry.OPERATORS.pop("Atan", None)
     d = Draft(tmp_path)
     y = recipes.function(d, "Atan")
     d.check(y, host=["DequantizeLinear", "Neg", "Atan", "QuantizeLinear"])
