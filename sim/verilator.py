@@ -19,9 +19,12 @@ FLAGS = (
     *("--timescale", "1ns/1ns", "--output-split-cfuncs", "500", "-Wno-fatal", "-Wno-lint"),
     *("-MAKEFLAGS", "OPT_FAST=-O2", "-MAKEFLAGS", "OPT_GLOBAL=-O1"),
 )
-FLAT_FLAGS = ("-fno-split", "-fno-dfg", "--output-split", "100000", "-MAKEFLAGS", "OPT_FAST=-Os")
-"""For :func:`systolica.gen.flat.flatten`'s Verilog, whose processes are best left as they are.
-Fetching the code is what limits its speed, so small code is as fast, and compiles sooner."""
+FLAT_FLAGS = (
+    *("-fno-split", "-fno-reorder", "-fno-dfg", "--output-split-cfuncs", "1500"),
+    *("--output-split", "200000", "-MAKEFLAGS", "OPT_FAST=-Os"),
+)
+"""For :func:`systolica.gen.flat.flatten`'s Verilog, whose order is best left as it is. Its C++ runs
+as fast with ``-Os`` as with ``-O2``, and compiles sooner."""
 HIERARCHICAL_CELLS = 64 * 64
 """From this size on, each shared module is compiled once and called. A flat model is faster, but
 its C++ grows with the cells."""

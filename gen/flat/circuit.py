@@ -1,6 +1,7 @@
 """Amaranth's netlist, as the logic and the state on which its outputs depend."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ from amaranth.hdl import _nir
 from systolica.gen.flat.logic import PLACE_BITS, WORD, Bits, Logic, Test, constant, extend
 
 nir: Any = _nir
-_PLAIN = {"+", "-", "*", "<<", "==", "!=", "r|", "r&", "r^"} | {
-    sign + relation for sign in "us" for relation in ("<", "<=", ">", ">=")
-}
+_PLAIN = {"+", "-", "*", "<<", "==", "!=", "u<", "u<=", "u>", "u>=", "r&", "r^"}
+
+RESET_REGISTERS = 16
+"""A signal that sets so many registers to constants is a reset, and is tested once for all."""
 
 
 class Update(NamedTuple):
@@ -35,6 +37,10 @@ class Circuit:
         self.registers: dict[str, int] = {}
         self.memories: dict[str, Any] = {}
         self.updates: list[Update] = []
+        self.resets: list[list[Update]] = []
+        """The registers of each reset. They override the updates, and the resets before them."""
+        self._now: dict[str, Bits] = {}
+        self._following: dict[str, Bits] = {}
         self._cells, self._bits = netlist.cells, {0: 0, 1: 1}
         self._cuts: dict[int, list[int]] = {}
         self._tests: dict[int, tuple[Test, ...]] = {1: ()}
@@ -56,6 +62,23 @@ class Circuit:
         while self._unvisited:
             visit, *arguments = self._unvisited.pop()
             visit(*arguments)
+        while self._take_resets():
+            pass
+        for name, following in self._following.items():
+            tests, value = self.logic.enabled(self._now[name], following)
+            self.updates.append(Update(tests, name, value))
+
+    def _take_resets(self) -> bool:
+        """Whether a last multiplexer that gives a constant was moved to :attr:`resets`."""
+        users = defaultdict(list)
+        for name, following in self._following.items():
+            if (arms := self.logic.arms(following)) and max(arms[1]) < 2:
+                users[arms[0]].append((name, *arms[1:]))
+        resets = {select: each for select, each in users.items() if len(each) >= RESET_REGISTERS}
+        for select, each in resets.items():
+            self.resets.insert(0, [Update(((select, True),), name, to) for name, to, _ in each])
+            self._following.update((name, otherwise) for name, _, otherwise in each)
+        return bool(resets)
 
     def _value(self, nets: Any) -> Bits:
         for net in nets:
@@ -107,6 +130,11 @@ class Circuit:
             return logic.shift_right(first, operands[1], operator == "s>>")
         if operator in ("b", "r|"):
             return first if len(first) == 1 else logic.node("r|", 1, first)
+        if operator in ("s<", "s<=", "s>", "s>="):
+            sign = (0,) * (len(first) - 1) + (1,)
+            return logic.node(
+                f"u{operator[1:]}", 1, *(logic.bitwise("^", x, sign) for x in operands)
+            )
         if operator not in _PLAIN:
             raise NotImplementedError(operator)
         return logic.node(operator, width, *operands)
@@ -158,8 +186,7 @@ class Circuit:
                 same = self._operator("==", 1, self._value(cell.addr), self._value(writer.addr))
                 word = self.logic.mux(same[0], self._written(writer), word)
             following = self.logic.mux(self._value([cell.en])[0], word[field], now)
-        tests, value = self.logic.enabled(now, following)
-        self.updates.append(Update(tests, name, value))
+        self._now[name], self._following[name] = now, following
 
     def _read(self, port: Any) -> Bits:
         name, memory = f"_m{port.memory}", self._cells[port.memory]

@@ -36,6 +36,35 @@ def words(*values: Bits) -> Iterator[tuple[Bits, ...]]:
         yield tuple(value[start : start + WORD] for value in values)
 
 
+class Run(NamedTuple):
+    """Consecutive bits of a node, and then ``copies`` of the last. Node 0's are ``low`` itself."""
+
+    node: int
+    low: int
+    width: int
+    copies: int = 0
+
+
+def runs(bits: Bits) -> Iterator[Run]:
+    """The pieces of a value, lowest first."""
+    start = 0
+    while start < len(bits):
+        first, stop = bits[start], start + 1
+        if first < 2:
+            while stop < len(bits) and bits[stop] < 2:
+                first |= bits[stop] << (stop - start)
+                stop += 1
+            yield Run(0, first, stop - start)
+        else:
+            while stop < len(bits) and bits[stop] == first + stop - start:
+                stop += 1
+            width = stop - start
+            while stop < len(bits) and bits[stop] == bits[stop - 1]:
+                stop += 1
+            yield Run(*divmod(first, 1 << PLACE_BITS), width, stop - start - width)
+        start = stop
+
+
 class Logic:
     """Nodes, each after its operands. Node 0 stands for the constants."""
 
@@ -93,17 +122,9 @@ class Logic:
 
     def enabled(self, now: Bits, following: Bits) -> tuple[tuple[Test, ...], Bits]:
         """A register's next value, as tests without which it holds, and its value if they pass."""
-        if not (arms := self.arms(following)):
+        arms = self.arms(following)
+        if not arms or now not in arms[1:]:
             return (), following
         select, high, low = arms
-        if now in (high, low):
-            tests, value = self.enabled(now, high if low == now else low)
-            return ((select, low == now), *tests), value
-        if max(high) < 2 and (inner := self.arms(low)):
-            # A reset joins the one below it, or the enable.
-            (either,) = self.bitwise("|", (select,), inner[:1])
-            if inner[1] == high:
-                return self.enabled(now, self.mux(either, high, inner[2]))
-            if inner[2] == now:
-                return ((either, True),), self.mux(select, high, inner[1])
-        return (), following
+        tests, value = self.enabled(now, high if low == now else low)
+        return ((select, low == now), *tests), value

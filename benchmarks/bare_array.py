@@ -1,0 +1,49 @@
+"""The systolic array by itself, built as the whole core is: a yardstick for the core's speed."""
+
+import time
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from amaranth.hdl import Cat, ClockDomain, Module, Signal
+
+from systolica.gen.emit import Direction, clock_port
+from systolica.gen.flat import flatten
+from systolica.hdl.array import SystolicArray
+from systolica.hdl.pipeline import tally
+from systolica.isa.config import Config
+from systolica.sim import builds, toolchain, verilator
+
+HARNESS = Path(__file__).with_name("bare_array.cpp")
+CYCLES = 2_000_000
+TILE_CYCLES = 64
+
+
+def verilog(config: Config) -> str:
+    """The array with new operands in every cycle, in both of its modes, with frequent new tiles."""
+    m = Module()
+    sync: Any = ClockDomain(reset_less=True)
+    m.domains.sync = sync
+    m.submodules.array = array = SystolicArray(config)
+    noise, age, sums = Signal(32), tally(m, TILE_CYCLES, 1), Signal(len(Cat(array.below)))
+    m.d.sync += noise.eq(noise * 1664525 + 1013904223)
+    for index, port in enumerate([*array.left, *array.weights, *chain(*array.lines)]):
+        m.d.comb += port.eq(noise.rotate_right(index))
+    if config.depthwise:
+        m.d.comb += array.window.eq(age[-1].replicate(len(array.window)))
+    m.d.comb += [array.load.eq(age == 0), array.switch.eq(age == 1), sums.eq(Cat(array.below))]
+    return flatten(m, "system", {"clk": clock_port(sync), "sums": (sums, Direction.Output)})
+
+
+def cycles_a_second(config: Config) -> float:
+    """How fast Verilator runs it."""
+    simulator = verilator.compile_design(
+        lambda folder: (folder / "system.v").write_text(verilog(config)),
+        [Path(__file__), *builds.design_key(config)],
+        HARNESS,
+        [],
+        verilator.FLAT_FLAGS,
+    )
+    start = time.perf_counter()
+    toolchain.run([str(simulator), str(CYCLES)], {})
+    return CYCLES / (time.perf_counter() - start)
