@@ -62,6 +62,11 @@ def area(used: dict[str, float]) -> float:
     return 100 * sum(used[name] / size for name, size in CAPACITY.items()) / len(CAPACITY)
 
 
+def fits(used: dict[str, float]) -> bool:
+    """Whether the device has enough of each resource. A mean below 100% does not say so."""
+    return all(used[name] <= size for name, size in CAPACITY.items())
+
+
 def errors() -> dict[str, float]:
     """The greatest relative error of each resource and of the area, at a point left out in turn."""
     worst = dict.fromkeys([*CAPACITY, "area"], 0.0)

@@ -105,7 +105,7 @@ class Exploration:
                     "Ports, bytes": f"{d.config.host_bus_bytes}",
                     "Cycles": f"{d.cycles:,}",
                     "Utilisation": f"{d.utilization:.1%}",
-                    "Area": f"{d.area:.1f}%",
+                    "Area": f"{'' if area.fits(d.resources) else '* '}{d.area:.1f}%",
                     "Energy, µJ": f"{d.microjoules:,.1f}",
                 }
                 for d in front
@@ -125,11 +125,13 @@ class Exploration:
                 for flow in self.dataflows
             ]
         )
+        large = not all(area.fits(design.resources) for design in front)
         reasons = list(self.refused.values())
         print_facts(
             [
                 ("Cycles", "of one inference, estimated by the timing model"),
                 ("Area", area.description()),
+                *([("*", "needs more of one of the three than that FPGA has")] if large else []),
                 ("Energy", "counted events at rule-of-thumb prices, without leakage"),
                 *([("Left out", f"{len(reasons)} configs: {reasons[0]}")] if reasons else []),
                 *host_and_notes(self.host_ops, self.graph.notes),
@@ -149,7 +151,11 @@ class Exploration:
             others = [(getattr(d, measure), d.cycles) for d in self.designs if not d.pareto]
             if others:
                 axes.scatter(
-                    *zip(*others, strict=True), s=14, color="0.8", label="Not on the front"
+                    *zip(*others, strict=True),
+                    s=14,
+                    color="0.7",
+                    marker="x",
+                    label="Not on the front",
                 )
             front: dict[tuple[int, int], list[tuple[float, int]]] = {}
             for d in filter(lambda d: d.pareto, self.designs):

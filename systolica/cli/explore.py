@@ -50,7 +50,10 @@ def add_commands(commands: Commands) -> None:
 
 def counts(text: str) -> list[int]:
     """Whole numbers with commas between them."""
-    return [int(part) for part in text.split(",")]
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected the like of 16,32, got {text!r}") from None
 
 
 def shapes(text: str) -> list[tuple[int, int]]:

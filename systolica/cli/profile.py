@@ -50,7 +50,7 @@ def profile(args: Arguments) -> None:
         if page_file:
             page_file.write_text(page(result, args.model.name), "utf-8", errors="replace")
         if trace_file:
-            trace_file.write_text(perfetto.trace(result), "utf-8")
+            trace_file.write_text(perfetto.trace(result), "utf-8", errors="replace")
 
     _print_layers(result)
     written = [("Page", args.output), ("Trace", args.trace)]

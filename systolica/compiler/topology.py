@@ -7,6 +7,7 @@ width, channels, filters, stride`` for a convolution. As in SCALE-Sim, sizes inc
 
 import csv
 import math
+import re
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -23,6 +24,7 @@ MOST_BYTES = 2**31
 """Of all inputs, weights and outputs."""
 MOST_LAYERS = 10_000
 LONGEST_NUMBER = 10
+NUMBERS = re.compile(r"(?:[\s,;]\s?\d+){3}")
 NOTE = "a topology has only shapes: the weights are made up and dense, and all values are int8"
 
 
@@ -43,15 +45,21 @@ def read(text: str) -> Graph:
 
 def _lines(text: str) -> Iterator[tuple[int, str, list[int]]]:
     """Each layer's line number, name and sizes. Later columns, such as a sparsity, are left out."""
-    reader, wanted, first = csv.reader(text.splitlines(), skipinitialspace=True), None, True
+    # Spreadsheets also separate with semicolons or tabs.
+    lines = text.splitlines()
+    sample = "".join(line for line in lines if not line.lstrip().startswith("#"))
+    delimiter = max(",;", key=sample.count) if {",", ";"} & {*sample} else "\t"
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    wanted, first = None, True
     try:
         for row in reader:
             name, *cells = [cell.strip() for cell in row] or [""]
-            if name.startswith("#") or not any(cells):
+            # A name alone is a title, unless it has a layer's numbers in it.
+            if name.startswith("#") or not (any(cells) or NUMBERS.search(name)):
                 continue
             digits = takewhile(lambda c: c.isdecimal() and len(c) <= LONGEST_NUMBER, cells)
             numbers = [int(cell) for cell in digits]
-            heading, first = first and not numbers, False
+            heading, first = first and any(cells) and not numbers, False
             if heading:
                 wanted = PRODUCT if cells[0].lower() == "m" else None
                 continue

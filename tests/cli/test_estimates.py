@@ -82,6 +82,8 @@ def test_a_float_onnx_needs_no_calibration(systolica):
         ("Conv_DP,\t9,9,3,3,20,1,1\n\nFC,1,1,1,1,30,7,1,,,", [49 * 9 * 20, 210]),
         ("LAYER,m,n,k,\nQKT,10,20,30,\nV,4,5,6,1:1,\nW,2,3,4,9", [6000, 120, 24]),
         ("only,3,4,5", [60]),
+        ("# a, b\nLayer;M;N;K\r\nin, out;3;4;5\r\n", [60]),
+        ("Layer\tM\tN\tK\nTitle 2\nfc\t3\t4\t5\n", [60]),
     ],
 )
 def test_topologies_read_as_users_save_them(systolica, text, macs):
@@ -93,6 +95,7 @@ def test_topologies_read_as_users_save_them(systolica, text, macs):
     ("line", "cause"),
     [
         ("", "no layers"),
+        ("a 5 5 3 3 2 2 1", "line 2: expected"),
         ("a,5,5,3,3,2", "line 2: expected"),
         ("a,5,5,3,3,2,2,0", "line 2: expected"),
         ("a,five,5,3,3,2,2,1", "line 2: expected"),
@@ -135,6 +138,13 @@ def test_explore_agrees_with_run_and_with_its_table(systolica):
 )
 def test_explore_refuses_before_it_works(systolica, options, cause):
     assert cause in systolica(f"explore digits.tflite {options}", 2).err
+
+
+def test_a_design_that_the_fpga_cannot_hold_is_marked(systolica):
+    Path("net.csv").write_text("product,40,48,64")
+    out = systolica("explore net.csv --arrays 8x8,32x32 --buffers 64 --bandwidths 32").out
+    marked = {line.split()[0]: "*" in line for line in out.splitlines() if "1,024" in line}
+    assert marked == {"32×32": True, "8×8": False}
 
 
 def test_the_front_keeps_ties_and_drops_the_beaten():

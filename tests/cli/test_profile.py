@@ -40,7 +40,8 @@ def test_the_figures_are_the_counters_of_the_rtl(systolica):
     for name in ("weight_stall", "wait_stall", "array_idle"):
         assert f"%  {counters[name]:,}\n" in out
     assert f'<b id="cycles">{counters["cycles"]:,}</b>' in Path("page.html").read_text("utf-8")
-    assert json.loads(Path("trace.json").read_text())["traceEvents"]
+    trace = Path("trace.json").read_text("utf-8")
+    assert json.loads(trace)["traceEvents"] and "1 µs is 1 cycle" in trace
 
 
 def test_a_float_model_needs_no_calibration(systolica):

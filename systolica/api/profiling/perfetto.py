@@ -31,4 +31,5 @@ def trace(profile: Profile) -> str:
         for task, start, length in spans:
             args = {"layer": profile.layers[task.layer].name, "finished": str(task.end)}
             add("X", task.instruction.mnemonic, thread, args, ts=start, dur=length)
-    return json.dumps({"traceEvents": events})
+    # Perfetto would show an escape such as \u00b5 as it stands.
+    return json.dumps({"traceEvents": events}, ensure_ascii=False)
