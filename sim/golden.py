@@ -2,11 +2,14 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from systolica.errors import MachineError
 from systolica.isa import gemmlowp
@@ -17,12 +20,14 @@ from systolica.isa.instructions import Function, Type
 from systolica.isa.program import DeviceStep, Memory, Program
 from systolica.isa.registers import Fault
 from systolica.sim.backend import FaultError, Measurements
+from systolica.sim.patches import Sweep, find_runs
 from systolica.sim.plan import plan
 
-Axes = list[tuple[int, int]]
-"""The count and the step in bytes of each axis of a tensor."""
+Axis = tuple[int, int]
+"""A count, and a step in bytes."""
 EXACT_FLOAT32_TERMS = 256
 """A float32 holds the sum of this many products of nine-bit numbers exactly."""
+DTYPES = [np.dtype(kind.name.lower()) for kind in Type]
 
 
 class _Stop(Exception):
@@ -30,12 +35,19 @@ class _Stop(Exception):
 
 
 def _view(
-    memory: Memory, start: int, axes: Axes, dtype: str = "uint8", fault: Fault = Fault.BUFFER_RANGE
+    memory: Memory,
+    start: int,
+    axes: list[Axis],
+    dtype: Any = np.uint8,
+    fault: Fault = Fault.BUFFER_RANGE,
 ) -> NDArray[Any]:
     """A strided tensor in ``memory``."""
-    reaches = [(count - 1) * step for count, step in axes]
-    low = start + sum(reach for reach in reaches if reach < 0)
-    high = start + sum(reach for reach in reaches if reach > 0) + np.dtype(dtype).itemsize
+    low, high = start, start + np.dtype(dtype).itemsize
+    for count, step in axes:
+        if step < 0:
+            low += (count - 1) * step
+        else:
+            high += (count - 1) * step
     if low < 0 or high > len(memory):
         raise _Stop(fault)
     counts, steps = zip(*axes, strict=True)
@@ -124,27 +136,25 @@ class Machine:
         return self.accumulators[first : first + count]
 
     def _patches(
-        self, i: isa.MatrixMultiply, height: int, width: int, channels: NDArray[Any]
+        self, i: isa.MatrixMultiply, height: int, width: int, starts: Integers, run: int, step: int
     ) -> NDArray[np.int16]:
-        """The padded inputs at the bytes ``channels`` of each pixel: ``[ky, kx, y, x, byte]``."""
+        """The padded inputs, in ``run`` bytes ``step`` apart from each of a pixel's ``starts``.
 
-        def positions(taps: int, tap_step: int, count: int, step: int, pad: int) -> Integers:
-            return np.add.outer(np.arange(taps) * tap_step, np.arange(count) * step) - pad
-
-        lines = positions(i.kernel_height, i.kernel_y_step, height, i.y_step, i.pad_top)
-        pixels = positions(i.kernel_width, i.kernel_x_step, width, i.x_step, i.pad_left)
-        places = pixels[..., None] + channels
-        real_lines, real = (lines >= 0) & (lines < i.y_limit), (places >= 0) & (places < i.x_limit)
-        patches = np.zeros(lines.shape + places.shape, np.int16)
-        if real_lines.any() and real.any():
-            length = int(places[real].max()) + 1
-            starts = i.source + lines[real_lines]
-            if starts.max() + length > len(self.buffer):
-                raise _Stop(Fault.BUFFER_RANGE)
-            image = _view(self.buffer, 0, [(len(self.buffer) - length + 1, 1), (length, 1)])[starts]
-            raw = image.take(places, axis=1, mode="clip")
-            patches[real_lines] = _less_zero_point(raw, i.unsigned, i.zero_point) * real
-        return patches.swapaxes(1, 2)
+        The result is ``[start, y, x, ky, kx, byte]``.
+        """
+        down = Sweep(height, i.y_step, i.kernel_height, i.kernel_y_step, i.pad_top, i.y_limit)
+        across = Sweep(width, i.x_step, i.kernel_width, i.kernel_x_step, i.pad_left, i.x_limit)
+        offsets, real, last = find_runs(down, across, tuple(starts.tolist()), run, step)
+        if last is None:
+            return np.zeros((*offsets.shape, run), np.int16)
+        if i.source + last >= len(self.buffer):
+            raise _Stop(Fault.BUFFER_RANGE)
+        memory, source, margin = self.buffer, i.source, run * step
+        if real is not None and not margin <= source < len(memory) - last - margin:
+            memory, source = np.pad(memory[source : source + last + 1], margin), margin
+        runs = _view(memory, 0, [(len(memory) - margin + step, 1), (run, step)])
+        patches = _less_zero_point(runs[source + offsets], i.unsigned, i.zero_point)
+        return patches if real is None else patches * real
 
     def _matrix_multiply(self, i: isa.MatrixMultiply) -> None:
         line = i.width + i.window_width - 1
@@ -164,25 +174,25 @@ class Machine:
         self, i: isa.MatrixMultiply, tiles: NDArray[np.int16], plane: int
     ) -> NDArray[np.int32]:
         """The sums of the dense mode: ``[group, pixel, column]``. Plane 0 is the high bytes."""
-        places = np.arange(i.depth)
+        starts = np.arange(i.groups if i.group_step else 1) * i.group_step
         if i.wide:
-            i, places = replace(i, unsigned=plane, zero_point=0), 2 * places + 1 - plane
+            i, starts = replace(i, unsigned=plane, zero_point=0), starts + 1 - plane
         weights = tiles[..., : i.depth, :].reshape(i.groups, -1, self.config.cols)
         exact = np.float32 if weights.shape[1] <= EXACT_FLOAT32_TERMS else np.float64
-        starts = np.arange(i.groups if i.group_step else 1) * i.group_step
-        patches = self._patches(i, i.height, i.width, (starts[:, None] + places).ravel())
-        by_group = patches.reshape(*patches.shape[:4], len(starts), i.depth)
-        vectors = by_group.transpose(4, 2, 3, 0, 1, 5).astype(exact, order="C")
+        patches = self._patches(i, i.height, i.width, starts, i.depth, i.planes)
+        vectors = patches.astype(exact, order="C")
         sums = vectors.reshape(len(starts), i.height * i.width, -1) @ weights.astype(exact)
-        return np.asarray(sums, np.int64).astype(np.int32)
+        return np.asarray(sums if exact is np.float32 else sums.astype(np.int64)).astype(np.int32)
 
     def _filter(self, i: isa.MatrixMultiply, tiles: NDArray[np.int16]) -> NDArray[np.int32]:
         """The sums of the depthwise mode: ``[group, y, x, column]``."""
         cols = self.config.cols
         channels = np.arange(min(i.depth, i.groups * cols))
-        places = channels // cols * i.group_step + channels % cols
+        run = math.gcd(len(channels), cols)
+        starts = (channels // cols * i.group_step + channels % cols)[::run]
         height, width = i.height + i.window_height - 1, i.width + i.window_width - 1
-        patches = self._patches(i, height, width, places).astype(np.int32)
+        runs = self._patches(i, height, width, starts, run, 1).transpose(3, 4, 1, 2, 0, 5)
+        patches = runs.astype(np.int32, order="C").reshape(*runs.shape[:4], -1)
         weights = np.moveaxis(tiles, 0, 3).reshape(*tiles.shape[1:4], -1)[..., channels]
         sums = np.zeros((i.height, i.width, i.groups * cols), np.int32)
         for ky, kx, y, x in np.ndindex(*patches.shape[:2], i.window_height, i.window_width):
@@ -192,17 +202,18 @@ class Machine:
         return np.moveaxis(sums.reshape(i.height, i.width, i.groups, cols), 2, 0)
 
     def _pixels(
-        self, i: isa.Activate, start: int, kind: int, steps: tuple[int, int], broadcast: int = 0
+        self,
+        i: isa.Activate,
+        start: int,
+        kind: int,
+        steps: Sequence[int],
+        same: int = 0,
+        *pool: Axis,
     ) -> NDArray[Any]:
-        """A tensor of the instruction's shape in the buffer: ``[y, x, channel]``."""
-        return self._windows(i, start, kind, steps, broadcast, [])
-
-    def _windows(
-        self, i: isa.Activate, start: int, kind: int, steps: tuple[int, int], same: int, pool: Axes
-    ) -> NDArray[Any]:
-        channel = (i.channels, 0 if same else Type(kind).size)
+        """A tensor of the instruction's shape in the buffer: ``[*pool, y, x, channel]``."""
+        channel = (i.channels, 0 if same else DTYPES[kind].itemsize)
         axes = [*pool, (i.height, steps[0]), (i.width, steps[1]), channel]
-        return _view(self.buffer, start, axes, Type(kind).name.lower())
+        return _view(self.buffer, start, axes, DTYPES[kind])
 
     def _array(self, start: int, count: int, dtype: str) -> Integers:
         values = _view(self.buffer, start, [(count, np.dtype(dtype).itemsize)], dtype)
@@ -233,11 +244,10 @@ class Machine:
         if not i.from_buffer:
             planes = self._planes(i)
             return _joined(planes).astype(np.int32) if len(planes) > 1 else planes.squeeze(0)
-        pooled = i.function in (Function.SUM, Function.MAX)
+        if i.function not in (Function.SUM, Function.MAX):
+            return self._pixels(i, i.source, i.source_type, steps, i.broadcast) + offset
         pool = [(i.pool_height, i.pool_y_step), (i.pool_width, i.pool_x_step)]
-        windows = self._windows(
-            i, i.source, i.source_type, steps, i.broadcast, pool if pooled else [(1, 0), (1, 0)]
-        )
+        windows = self._pixels(i, i.source, i.source_type, steps, i.broadcast, *pool)
         reduce = np.maximum.reduce if i.function == Function.MAX else np.add.reduce
         values: NDArray[np.int32] = reduce(windows + offset, axis=(0, 1), dtype=np.int32)
         return values
@@ -304,6 +314,9 @@ def _clamp(i: isa.Activate, rounded: Integers) -> NDArray[Any]:
     return clamped
 
 
+_libraries = cache(ThreadpoolController)
+
+
 class GoldenBackend:
     """Runs a program's instructions one by one. It gives values, and no cycles."""
 
@@ -312,8 +325,10 @@ class GoldenBackend:
         machine = Machine(program.config, memory, program.weights)
         code = memory[step.start : step.start + step.size].tobytes()
         planned = plan(code, step.start, len(memory), program.config)
-        for index, instruction in planned.work:
-            machine.execute(instruction, index)
+        # The products are small: more threads would only wait for each other, and spin meanwhile.
+        with _libraries().limit(limits=1, user_api="blas"):
+            for index, instruction in planned.work:
+                machine.execute(instruction, index)
         if planned.fault:
             raise FaultError(*planned.fault)
         if planned.race:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import gt
 
 from systolica.errors import Error
 from systolica.isa import encoding
@@ -29,7 +30,7 @@ def _fetch(code: bytes, config: Config) -> tuple[list[Instruction], Fault]:
     dealt = [0] * len(Unit)
     try:
         for instruction in encoding.decode(code, config):
-            if any(wait > count for wait, count in zip(instruction.waits, dealt, strict=True)):
+            if any(map(gt, instruction.waits, dealt)):
                 return instructions, Fault.IMPOSSIBLE_WAIT
             instructions.append(instruction)
             if isinstance(instruction, Halt):

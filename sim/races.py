@@ -8,6 +8,7 @@ and the first is not in the second's clock. How the waits were derived plays no 
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter, le
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,9 @@ from systolica.isa.footprint import Access, Space, footprint
 from systolica.isa.instructions import Instruction, Unit
 
 Clock = tuple[int, ...]
+UNITS = tuple(Unit)
 START: Clock = (0,) * len(Unit)
+_WRITES = attrgetter("write")
 
 
 class Event(NamedTuple):
@@ -32,7 +35,7 @@ class Event(NamedTuple):
 
 
 def _join(*clocks: Iterable[int]) -> Clock:
-    return tuple(map(max, START, *clocks))
+    return tuple(map(max, *clocks) if len(clocks) > 1 else clocks[0])
 
 
 class _Units:
@@ -44,24 +47,24 @@ class _Units:
         self.started: list[list[Clock]] = [[START] for _ in Unit]
         self.finished: list[list[Clock]] = [[START] for _ in Unit]
         """``finished[unit][n]`` is what is known once the unit has finished ``n`` instructions."""
+        self.counts = [0] * len(Unit)
+        """The instructions that each unit has finished."""
         self.pushed = [0]
         """The tiles pushed in all, after each ``read_weights``."""
         self.popped = 0
 
     def _ready(self, unit: Unit) -> bool:
-        if not self.queues[unit]:
-            return False
         _, needs, tiles = self.queues[unit][0]
         if unit is Unit.MATRIX and self.popped + tiles > self.pushed[-1]:
             return False
-        return all(need < len(clocks) for need, clocks in zip(needs, self.finished, strict=True))
+        return all(map(le, needs, self.counts))
 
     def _run(self, unit: Unit) -> Event:
         index, needs, tiles = self.queues[unit].popleft()
-        awaited = (self.finished[other][need] for other, need in enumerate(needs) if need)
+        awaited = [self.finished[other][need] for other, need in enumerate(needs) if need]
         start = _join(self.started[unit][-1], *awaited)
         end = list(_join(start, self.finished[unit][-1]))
-        end[unit] = len(self.finished[unit])
+        end[unit] = self.counts[unit] = len(self.finished[unit])
         known: list[Iterable[int]] = [end]
         if unit is Unit.READ_WEIGHTS:
             self.pushed.append(self.pushed[-1] + tiles)
@@ -77,7 +80,7 @@ class _Units:
 
     def run(self) -> Iterator[Event]:
         """Run all that can run."""
-        while ready := [unit for unit in Unit if self._ready(unit)]:
+        while ready := [unit for unit in UNITS if self.queues[unit] and self._ready(unit)]:
             yield from map(self._run, ready)
 
 
@@ -90,7 +93,9 @@ def schedule(instructions: Sequence[Instruction], config: Config) -> list[Event]
     events: list[Event] = []
     for index, instruction in enumerate(instructions):
         waits = zip(dealt, instruction.waits, strict=True)
-        needs = _join(held, (count - wait + 1 if wait else 0 for count, wait in waits))
+        needs = tuple([count - wait + 1 if wait else 0 for count, wait in waits])
+        if held is not START:
+            needs = _join(held, needs)
         if isinstance(instruction, isa.BARRIERS):
             held = tuple(dealt)
         elif isinstance(instruction, isa.Nop):
@@ -138,7 +143,7 @@ def find_race(
 
     for index, unit, clock in events:
         indices[unit].append(index)
-        for access in sorted(footprint(instructions[index], config), key=lambda a: not a.write):
+        for access in sorted(footprint(instructions[index], config), key=_WRITES, reverse=True):
             if access.start < 0 or access.stop > sizes[access.space]:
                 continue  # That is a fault, which running the instruction reports.
             if access.write and access.repeats:
@@ -151,7 +156,7 @@ def find_race(
                 if not conflict or clock[other] == len(indices[other]):
                     continue
                 last = access.of(numbers)
-                if (number := int(last.max())) > clock[other]:
+                if (number := int(np.maximum.reduce(last, None))) > clock[other]:
                     earlier, place = indices[other][number - 1], _place(access, last == number)
                     if earlier == index:
                         return f"{name(index)} writes over its own operand at {place}"

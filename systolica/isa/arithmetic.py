@@ -25,7 +25,7 @@ def round_shift(product: ArrayLike, shift: ArrayLike, rounding: int) -> Integers
     p, s = np.asarray(product, np.int64), np.asarray(shift, np.int64)
     floor = p >> s
     # Twice the remainder, against the divisor, without leaving 64 bits.
-    rest, half = p - (floor << s), np.where(s > 0, 1 << np.maximum(s - 1, 0), 1)
+    rest, half = p - (floor << s), 1 << np.maximum(s - 1, 0)
     if rounding == Rounding.HALF_UP:
         return np.asarray(floor + (rest >= half))
     if rounding == Rounding.DOUBLE:
@@ -34,13 +34,15 @@ def round_shift(product: ArrayLike, shift: ArrayLike, rounding: int) -> Integers
         return floor + (rest >= half + np.where(p < 0, nudge, -nudge))
     if rounding == Rounding.HALF_AWAY:
         return np.asarray(floor + (rest >= half + (p < 0)))
-    tie = rest == half
-    if rounding == Rounding.FLOAT32:
+    tie, gap = rest == half, np.abs(rest - half)
+    if rounding == Rounding.FLOAT32 and (gap <= half >> FLOAT32_BITS - FLOAT32_INTEGER_BITS).any():
         # A float32 takes all within half a unit in its last place of k + 1/2 for k + 1/2 itself.
         length = np.frexp(np.minimum(floor ^ (floor >> 63), 1 << FLOAT32_INTEGER_BITS))[1]
         reach = half >> (FLOAT32_BITS - length)
-        tie |= (length <= FLOAT32_INTEGER_BITS) & (np.abs(rest - half) <= reach)
-    rounded: Integers = floor + np.where(tie, floor & 1, rest > half)
+        tie |= (length <= FLOAT32_INTEGER_BITS) & (gap <= reach)
+    rounded: Integers = floor + (
+        np.where(tie, floor & 1, rest > half) if tie.any() else rest > half
+    )
     return rounded
 
 

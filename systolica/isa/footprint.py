@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from enum import Enum
+from enum import StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ Axis = tuple[int, int]
 """A count and a step."""
 
 
-class Space(Enum):
+class Space(StrEnum):
     """A memory that instructions share. The accumulators count in rows, the others in bytes."""
 
     HOST = "host memory"
@@ -38,13 +39,19 @@ class Access(NamedTuple):
     @property
     def stop(self) -> int:
         """One past the last place."""
-        return self.start + 1 + sum((count - 1) * step for count, step in self.axes)
+        return self.start + _layout(self.axes, 1)[2]
 
     def of(self, array: NDArray[Any]) -> NDArray[Any]:
         """These places in an array that has an element for each place of the space."""
-        size = array.itemsize
-        counts, strides = [n for n, _ in self.axes], [step * size for _, step in self.axes]
-        return np.ndarray(counts, array.dtype, array, self.start * size, strides)
+        counts, strides, _ = _layout(self.axes, array.itemsize)
+        return np.ndarray(counts, array.dtype, array, self.start * array.itemsize, strides)
+
+
+@lru_cache(maxsize=4096)
+def _layout(axes: tuple[Axis, ...], size: int) -> tuple[list[int], list[int], int]:
+    """The counts, the strides for elements of ``size`` bytes, and the places from first to last."""
+    span = 1 + sum((count - 1) * step for count, step in axes)
+    return [count for count, _ in axes], [step * size for _, step in axes], span
 
 
 def nest(axes: Iterable[Axis]) -> list[Axis]:
@@ -63,16 +70,23 @@ def nest(axes: Iterable[Axis]) -> list[Axis]:
 
 
 def _access(space: Space, write: bool, start: int, *axes: Axis) -> Access:
+    lowest, levels, repeats = _pattern(axes)
+    return Access(space, write, start + lowest, levels, repeats)
+
+
+@lru_cache(maxsize=4096)
+def _pattern(axes: tuple[Axis, ...]) -> tuple[int, tuple[Axis, ...], bool]:
     levels = nest(axes)
-    start += sum((count - 1) * step for count, step in axes if step < 0)
+    lowest = sum((count - 1) * step for count, step in axes if step < 0)
     repeats = math.prod(n for n, _ in levels) < math.prod(n for n, _ in axes)
     span = 0
     for count, step in levels:
         repeats |= step <= span
         span += (count - 1) * step
-    return Access(space, write, start, tuple(reversed(levels)), repeats)
+    return lowest, tuple(reversed(levels)), repeats
 
 
+@lru_cache(maxsize=4096)
 def _clipped(start: int, limit: int, *axes: Axis) -> tuple[int, list[Axis]] | None:
     """Places that cover those of ``axes`` from 0 up to ``limit``; None if there are none."""
     levels = nest(axes)
