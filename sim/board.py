@@ -101,6 +101,9 @@ class BoardBackend:
             self._port.open()
         except (OSError, ValueError) as error:
             raise Error(f"cannot open {self._url}: {error}") from None
+        # An FTDI adapter holds a short answer back for 16 ms. Only Linux can make that 1 ms.
+        with contextlib.suppress(AttributeError, NotImplementedError, ValueError):
+            self._port.set_low_latency_mode(True)
         try:
             return Connection(Link(self._port))
         except MachineError as error:

@@ -180,6 +180,13 @@ def test_what_does_not_suit_the_board_is_named(device, tmp_path):
         systolica.Device("tiny", str(tmp_path / "ttyUSB9")).matmul([[1]], [[1]])
 
 
+def test_a_port_that_can_is_asked_to_pass_answers_on_at_once(device, line):
+    asked = []
+    line.set_low_latency_mode = asked.append
+    assert swaps(device)
+    assert asked == [True]
+
+
 def test_a_terminal_device_serves_as_well(monkeypatch):
     monkeypatch.setattr(link, "ATTEMPTS", 200)  # A busy machine makes the simulator late.
     (ours, theirs), board = os.openpty(), protocol_simulated.Serial(URL)
