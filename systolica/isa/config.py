@@ -250,14 +250,13 @@ PRESETS = {
         **_INT8_NETWORKS_ONLY,
     ),
     "ulx3s-85f": Config(
-        lanes=2,
+        lanes=4,
         buffer_bytes=64 * KIB,
-        buffer_banks=2,
+        buffer_banks=4,
         queue_depth=2,
         host_bus_bytes=8,
-        weight_bus_bytes=8,
         address_bits=18,
-        logic_cells=112,
+        logic_cells=120,
         **_INT8_NETWORKS_ONLY,
     ),
 }
