@@ -43,19 +43,19 @@ class Pll:
 
 
 class Ecp5Pll(Pll):
-    """EHXPLLL, within the limits and with the loop filter that Project Trellis's ecppll uses.
+    """EHXPLLL, within the limits of the ECP5's data sheet.
 
-    Its feedback comes from the output, so the output's divider multiplies too.
+    Its phase detector needs 10 MHz. Feedback from the clock itself could then give only multiples
+    of 12.5 MHz from 25, so a second output, which goes nowhere else, closes the loop.
     """
 
     @classmethod
     def settings(cls, source_mhz: Fraction) -> list[Pll]:
         return [
-            cls(source_mhz, divide, feedback * output, output)
-            for divide, feedback in product(range(1, int(source_mhz / 3.125) + 1), range(1, 81))
-            if 10 <= (mhz := source_mhz / divide * feedback) <= 400
-            for output in [max(round(600 / mhz), 1)]
-            if 400 <= mhz * output <= 800
+            cls(source_mhz, divide, multiply, output)
+            for divide, multiply in product(range(1, source_mhz // 10 + 1), range(1, 81))
+            if 400 <= source_mhz / divide * multiply <= 800
+            for output in range(1, 129)
         ]
 
     def add(self, m: Module, source: Value, clock: Value, locked: Value) -> None:
@@ -63,18 +63,20 @@ class Ecp5Pll(Pll):
             "EHXPLLL",
             a_FREQUENCY_PIN_CLKI=f"{float(self.source_mhz):g}",
             a_FREQUENCY_PIN_CLKOP=f"{float(self.mhz):g}",
-            a_ICP_CURRENT="12",
-            a_LPF_RESISTOR="8",
+            a_ICP_CURRENT="6",
+            a_LPF_RESISTOR="16",
             a_MFG_ENABLE_FILTEROPAMP="1",
             a_MFG_GMCREF_SEL="2",
             p_CLKI_DIV=self.divide,
-            p_CLKFB_DIV=self.multiply // self.output_divide,
+            p_CLKFB_DIV=1,
             p_CLKOP_DIV=self.output_divide,
-            p_CLKOP_CPHASE=self.output_divide // 2,
+            p_CLKOP_CPHASE=self.output_divide - 1,
             p_CLKOP_ENABLE="ENABLED",
-            p_FEEDBK_PATH="CLKOP",
+            p_CLKOS_DIV=self.multiply,
+            p_CLKOS_CPHASE=self.multiply - 1,
+            p_CLKOS_ENABLE="ENABLED",
+            p_FEEDBK_PATH="INT_OS",
             i_CLKI=source,
-            i_CLKFB=clock,
             i_RST=0,
             i_STDBY=0,
             i_PHASESEL0=0,

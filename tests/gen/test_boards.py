@@ -38,9 +38,9 @@ def test_bad_requests_are_refused_before_any_work(options, message, tmp_path, ca
 
 
 def test_a_pll_gives_the_clock_or_the_next_below():
-    # What ecppll chooses for 65 MHz from 25.
-    assert Ecp5Pll.at_most(65, Fraction(25)) == Ecp5Pll(Fraction(25), 5, 13 * 9, 9)
-    assert Ecp5Pll.at_most(64, Fraction(25)).mhz == Fraction(125, 2)
+    assert Ecp5Pll.at_most(65, Fraction(25)) == Ecp5Pll(Fraction(25), 1, 26, 10)
+    assert Ecp5Pll.at_most(60, Fraction(25)) == Ecp5Pll(Fraction(25), 1, 24, 10)
+    assert Ecp5Pll.at_most(64, Fraction(25)).mhz == Fraction(575, 9)
     for mhz in 25, 65, 100, 150:
         assert Ecp5Pll.at_most(mhz, Fraction(100)).mhz == mhz
         assert Series7Pll.at_most(mhz, Fraction(100)).mhz == mhz
