@@ -84,6 +84,11 @@ class Top(Elaboratable):
         m.submodules.oscillator = source = Buffer(Direction.Input, oscillator)
         m.submodules.rx = rx = Buffer(Direction.Input, uart.rx)
         m.submodules.tx = tx = Buffer(Direction.Output, uart.tx)
+        if ("esp32", 0) in platform.resources:
+            # If this pin stays low for seconds, a ULX3S's ESP32 loads a bitstream of its own.
+            esp32 = platform.request("esp32", dir="-")
+            m.submodules.gpio0 = gpio0 = Buffer(Direction.Output, esp32.gpio0)
+            m.d.comb += gpio0.o.eq(1)
         locked, reset = Signal(), Signal()
         self._pll.add(m, source.i, sync.clk, locked)
         m.submodules.reset = FFSynchronizer(~locked, reset, init=1, stages=3)
@@ -101,6 +106,8 @@ def build(
     slowest, fastest = CLOCK_RANGE_MHZ
     if not slowest <= board.clock_mhz <= fastest:
         raise Error(f"the clock must be from {slowest} to {fastest} MHz, got {board.clock_mhz:g}")
+    if not 0 <= seed < 2**31:
+        raise Error(f"the seed must be from 0 to {2**31 - 1}, got {seed}")
     _require_fit(board, board.least_use(config), "at least ")
     with extras.needs("fpga", "Building for a board"):
         module, _, name = board.platform.partition(".")

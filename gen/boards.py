@@ -8,6 +8,8 @@ from systolica.isa.link import Fact
 
 LUTS_PER_LOGIC_CELL = 64
 """Fewer than any multiplier of two bytes takes."""
+MULTIPLIERS_PER_WIDE_PRODUCT = 4
+"""Each lane has one such product, and so has the softmax unit."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,10 @@ class Board:
         """The least that ``config`` can take of each resource, and how much there is."""
         stored = config.buffer_bytes + 4 * config.cols * config.accumulator_rows
         stored += self.host_bytes + self.weight_bytes
+        wide = MULTIPLIERS_PER_WIDE_PRODUCT * (config.lanes + config.softmax)
         return {
             "LUTs": (LUTS_PER_LOGIC_CELL * config.logic_cells, self.chip.luts),
-            "multipliers": (config.cells - config.logic_cells, self.chip.multipliers),
+            "multipliers": (config.cells - config.logic_cells + wide, self.chip.multipliers),
             "RAM blocks": (8 * stored // (18 * KIB), self.chip.ram_blocks),
         }
 
