@@ -6,7 +6,6 @@ order, the multipliers draw the rest of each cell to them.
 """
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from systolica.gen.boards import Chip
@@ -33,7 +32,7 @@ def pin_multipliers(netlist: Any, chip: Chip, cols: int) -> None:
     if not (across and cells):
         return
 
-    def place(name: str) -> Sequence[float]:
+    def place(name: str) -> tuple[float, float]:
         if found := _CELL.search(name):
             top, left, row, col = map(int, found.groups())
             return top + row, left + col
