@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from systolica.compiler.backend import generate
+from systolica.compiler.backend.allocate import allocate
 from systolica.compiler.backend.legalize import legalize
 from systolica.compiler.graph import Convolution, Elementwise, Graph, Pool, Port, Requantize
-from systolica.compiler.tensor import Tensor
+from systolica.compiler.tensor import Storage, Tensor
 from systolica.errors import Error
 from systolica.isa import instructions as isa
 from systolica.isa.config import Config
@@ -289,3 +290,22 @@ def test_small_images_of_a_batch_share_their_weights(seed):
             i for i in program.instructions(program.steps[0]) if isinstance(i, isa.ReadWeights)
         ]
         assert sum(i.tiles for i in reads) * config.tile_bytes < 5 * len(program.weights)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_storage_gets_the_lowest_free_address(seed):
+    rng = np.random.default_rng(seed)
+    lives = {
+        Storage("any", int(size)): range(start, start + int(rng.choice([1, 2, 7, 40])))
+        for size, start in rng.integers(1, 30, (60, 2)).tolist()
+    }
+    addresses, taken = allocate(lives, 1, 200), np.zeros((70, 200), bool)
+    for storage in sorted(lives, key=lambda storage: -storage.size):
+        during = taken[lives[storage].start : lives[storage].stop]
+        free = (
+            at for at in range(201 - storage.size) if not during[:, at : at + storage.size].any()
+        )
+        at = next(free, None)
+        assert addresses.get(storage) == at
+        if at is not None:
+            during[:, at : at + storage.size] = True

@@ -4,9 +4,13 @@ Resident tensors fill the buffer from the bottom. What is left above them is the
 through which parameters and the parts of all other tensors pass.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from systolica.compiler.backend.allocate import allocate
 from systolica.compiler.backend.kernel import Kernel, is_copy
 from systolica.compiler.graph import Convolution, HostCall, Softmax
 from systolica.compiler.tensor import Storage
@@ -67,7 +71,8 @@ def place(kernels: Sequence[Kernel], ports: Sequence[Storage], config: Config) -
     written = {tensor.storage for kernel in kernels for tensor in kernel.writes}
 
     def may_stay(storage: Storage) -> bool:
-        if storage in streamed or any(call in lives[storage] for call in calls):
+        life = lives[storage]
+        if storage in streamed or bisect_left(calls, life.start) < bisect_left(calls, life.stop):
             return False
         if storage in written:
             return storage not in pinned
@@ -81,24 +86,25 @@ def place(kernels: Sequence[Kernel], ports: Sequence[Storage], config: Config) -
         for storage in (view.storage for view in kernel.writes if view.storage in candidates):
             if storage.size <= least_staging(config) and not isinstance(kernel.head, Convolution):
                 candidates[storage] = range(max(lives[storage].start - 1, 0), lives[storage].stop)
-    buffer = _pack(candidates, ALIGNMENT, config.buffer_bytes - staging)
+    buffer = allocate(candidates, ALIGNMENT, config.buffer_bytes - staging)
     spilled = {s: life for s, life in lives.items() if s not in buffer and s.data is None}
     # Ports are live throughout, so they share with nothing and simply come first.
     host, base = {}, 0
     for storage in dict.fromkeys(storage for storage in ports if storage.data is None):
         host[storage], base = base, base + round_up(storage.size, config.host_bus_bytes)
         spilled.pop(storage, None)
-    host |= {s: base + at for s, at in _pack(spilled, config.host_bus_bytes, None).items()}
+    host |= {s: base + at for s, at in allocate(spilled, config.host_bus_bytes, None).items()}
     copies = [storage for storage in buffer if storage not in written]
 
     # A ring keeps clear of its neighbours' tensors too, or its transfers could not overlap them.
-    floors = [0] * len(kernels)
+    floors = np.zeros(len(kernels), np.int64)
     for storage, address in buffer.items():
-        life = lives[storage]
-        for index in range(max(life.start - 1, 0), min(life.stop + 1, len(kernels))):
-            floors[index] = max(floors[index], round_up(address + storage.size, ALIGNMENT))
+        near = floors[max(lives[storage].start - 1, 0) : lives[storage].stop + 1]
+        np.maximum(near, round_up(address + storage.size, ALIGNMENT), out=near)
     host_size = max((address + storage.size for storage, address in host.items()), default=0)
-    return Placement(buffer, host, round_up(host_size, config.host_bus_bytes), copies, floors)
+    return Placement(
+        buffer, host, round_up(host_size, config.host_bus_bytes), copies, floors.tolist()
+    )
 
 
 def _longest_step(op: Convolution) -> int:
@@ -109,20 +115,3 @@ def _longest_step(op: Convolution) -> int:
         * (op.input.strides[1 + axis] if op.input.shape[1 + axis] > 1 else pixel)
         for axis in range(2)
     )
-
-
-def _pack(lives: dict[Storage, range], alignment: int, capacity: int | None) -> dict[Storage, int]:
-    """The lowest free address for each storage that fits, the largest first."""
-    addresses: dict[Storage, int] = {}
-    live: dict[int, list[tuple[int, int]]] = {}
-    for storage in sorted(lives, key=lambda storage: -storage.size):
-        address, size = 0, round_up(storage.size, alignment)
-        for start, stop in sorted({taken for t in lives[storage] for taken in live.get(t, ())}):
-            if address + size <= start:
-                break
-            address = max(address, stop)
-        if capacity is None or address + size <= capacity:
-            addresses[storage] = address
-            for time in lives[storage]:
-                live.setdefault(time, []).append((address, address + size))
-    return addresses

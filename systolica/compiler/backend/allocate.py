@@ -1,0 +1,64 @@
+"""Give addresses to storages, so that those that live at the same time do not overlap.
+
+Two lives overlap if one holds the other's start. Time is cut into aligned blocks of 1, 2, 4 and
+more steps, and each block keeps the addresses taken in it. So a long life is only a few blocks.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+
+from systolica.compiler.tensor import Storage
+from systolica.isa.config import round_up
+
+Block = tuple[int, int]
+"""A level and a number: the times ``t`` with ``t >> level == number``."""
+Edges = list[int]
+"""The start and the stop of each run of taken addresses, in order."""
+
+
+def allocate(
+    lives: dict[Storage, range], alignment: int, capacity: int | None
+) -> dict[Storage, int]:
+    """The lowest free address for each storage that fits, the largest first."""
+    levels = max((len(life) for life in lives.values()), default=0).bit_length()
+    starting: defaultdict[Block, Edges] = defaultdict(list)
+    lasting: defaultdict[Block, Edges] = defaultdict(list)
+    addresses: dict[Storage, int] = {}
+    for storage in sorted(lives, key=lambda storage: -storage.size):
+        life, size = lives[storage], round_up(storage.size, alignment)
+        at_start = [(level, life.start >> level) for level in range(levels)]
+        throughout = list(_blocks(life))
+        taken = [starting[block] for block in throughout] + [lasting[block] for block in at_start]
+        address = _first_gap(taken, size)
+        if capacity is None or address + size <= capacity:
+            addresses[storage] = address
+            for edges in [starting[b] for b in at_start] + [lasting[b] for b in throughout]:
+                _take(edges, address, address + size)
+    return addresses
+
+
+def _blocks(life: range) -> Iterator[Block]:
+    """The fewest blocks that make up ``life``."""
+    start, stop, level = life.start, life.stop, 0
+    while start < stop:
+        if start % 2:
+            yield level, start
+        if stop % 2:
+            yield level, stop - 1
+        start, stop, level = (start + 1) // 2, stop // 2, level + 1
+
+
+def _first_gap(taken: list[Edges], size: int) -> int:
+    address = 0
+    for start, stop in sorted(run for e in taken for run in zip(e[::2], e[1::2], strict=True)):
+        if address + size <= start:
+            break
+        address = max(address, stop)
+    return address
+
+
+def _take(edges: Edges, start: int, stop: int) -> None:
+    """Add a run, and join it to those that it touches."""
+    first, last = bisect_left(edges, start), bisect_right(edges, stop)
+    edges[first:last] = [start] * (first % 2 == 0) + [stop] * (last % 2 == 0)
