@@ -13,7 +13,7 @@ from systolica.api.check import check
 from systolica.api.models import open_model
 from systolica.compiler import onnx
 from systolica.compiler.backend import generate
-from systolica.compiler.graph import Convolution
+from systolica.compiler.graph import Convolution, Graph
 from systolica.isa.config import ceil_div
 from systolica.isa.program import HostStep
 
@@ -24,6 +24,7 @@ CALIBRATION_SAMPLES = 4
 class Measurement:
     """A model's inference on the device, and the seconds that each tool took."""
 
+    graph: Graph
     result: systolica.Result
     limit: int
     compile_seconds: float
@@ -75,7 +76,7 @@ def model(device: systolica.Device, path: Path) -> Measurement:
     least = limit(device.config, program.macs, weights)
     on_host = {step.runtime for step in program.steps if isinstance(step, HostStep)}
     all_on_chip = not result.host_ops or on_host <= {"quantize", "dequantize"}
-    return Measurement(result, least, compile_seconds, golden.sim_seconds, all_on_chip)
+    return Measurement(graph, result, least, compile_seconds, golden.sim_seconds, all_on_chip)
 
 
 def minilm(device: systolica.Device, tokens: int) -> tuple[systolica.Result, list[float]]:

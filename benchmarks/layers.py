@@ -1,0 +1,109 @@
+"""Find each model's layers that are furthest from their limit, and see how compiling scales."""
+
+import argparse
+import math
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import systolica
+from benchmarks import measure, scaling
+from benchmarks.__main__ import ROOT, publish
+from benchmarks.tables import Table
+from systolica.compiler.backend.kernel import operands
+from systolica.compiler.graph import Convolution, DeviceOperation, Graph, Pool
+from systolica.compiler.tensor import Tensor
+from systolica.isa.config import Config
+
+WORST = 3
+
+
+def demands(op: DeviceOperation, graph: Graph, config: Config) -> dict[str, float]:
+    """The least cycles that ``op`` takes of each resource."""
+    ports = {port.tensor.storage for port in graph.ports}
+    crossing = [view for view in (*operands(op), op.output) if view.storage in ports]
+    found = {
+        "lanes": (op.input if isinstance(op, Pool) else op.output).size / config.lanes,
+        "host port": max(map(_bytes, crossing), default=0) / config.host_bus_bytes,
+    }
+    if isinstance(op, Convolution):
+        depthwise = config.depthwise and op.groups == op.channels > 1
+        rows = config.window_height * config.window_width if depthwise else config.rows
+        terms = op.weights.size // op.channels
+        multiplies = op.output.size * terms * op.planes / (rows * config.cols)
+        # A stride may skip values. Each of the others has to enter the array once.
+        entering = min(op.input.size, op.output.size // op.channels * op.groups * terms)
+        found["array"] = max(multiplies, entering / max(config.rows, config.cols))
+        if not isinstance(op.weights, Tensor):
+            found["weight port"] = op.weights.nbytes / config.weight_bus_bytes
+    return found
+
+
+def _bytes(view: Tensor) -> int:
+    return min(view.size * view.dtype.itemsize, view.storage.size)
+
+
+def _describe(operator: str, op: DeviceOperation) -> str:
+    if not isinstance(op, Convolution):
+        return operator
+    _, height, width, _ = op.weights.shape
+    kernel = f"{height}×{width}" + (f"/{max(op.stride)}" if max(op.stride) > 1 else "")
+    return f"{operator} {kernel}, {op.input.shape[-1]}→{op.channels}"
+
+
+def worst_layers(device: systolica.Device, paths: Sequence[Path]) -> Table:
+    """For each model, the layers that lose the most cycles against their limit."""
+    table = Table()
+    for path in paths:
+        print(path.name, file=sys.stderr)
+        run = measure.model(device, path)
+        needs: dict[int, dict[str, float]] = defaultdict(Counter)
+        first: dict[int, DeviceOperation] = {}
+        for op in run.graph.operations:
+            if isinstance(op, DeviceOperation):
+                for resource, cycles in demands(op, run.graph, device.config).items():
+                    needs[op.layer][resource] += cycles
+                first.setdefault(op.layer, op)
+        limits = {layer: math.ceil(max(found.values())) for layer, found in needs.items()}
+        lost = {layer: (run.result.layers[layer].cycles or 0) - limits[layer] for layer in limits}
+        for rank, layer in enumerate(sorted(lost, key=lambda layer: -lost[layer])[:WORST]):
+            name = _describe(run.graph.layers[layer].operator, first[layer])
+            table.rows.append(
+                {
+                    "Model": "" if rank else f"`{path.stem}`",
+                    "Layer": f"{layer}: {name}",
+                    "Cycles": f"{lost[layer] + limits[layer]:,}",
+                    "Limit": f"{limits[layer]:,}",
+                    "Set by": max(needs[layer], key=needs[layer].__getitem__),
+                    "Lost, of the model": f"{lost[layer] / (run.result.cycles or 1):.1%}",
+                }
+            )
+    return table
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Measure one table, print it and put it into the page."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.layers", description=__doc__)
+    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "cycles.md")
+    tables = parser.add_subparsers(dest="table", required=True)
+    add = tables.add_parser("worst", help="layers against their limits, on the RTL").add_argument
+    add("models", type=Path, nargs="*", metavar="MODEL", help="default: all in ../shared/models")
+    tables.add_parser("scaling", help="the scheduler's time and memory, at two sizes")
+    args = parser.parse_args(arguments)
+
+    if args.table == "scaling":
+        table = scaling.table(Config())
+    else:
+        shared = sorted((ROOT.parent / "shared" / "models").glob("*"))
+        paths = args.models or [p for p in shared if p.suffix.lower() in (".tflite", ".onnx")]
+        if not paths:
+            parser.error("name some models")
+        with systolica.Device("default", "verilator") as device:
+            table = worst_layers(device, paths)
+    print(table.markdown())
+    publish(args.page, args.table, table.markdown())
+
+
+if __name__ == "__main__":
+    main()
