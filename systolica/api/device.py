@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from systolica.api import operators, samples
 from systolica.api.einsum import einsum
 from systolica.api.operators import Padding, Pair
+from systolica.api.products import matmul_program
 from systolica.api.result import Result
 from systolica.api.runner import Progress, Runner
 from systolica.compiler.backend import generate
@@ -81,7 +82,7 @@ class Device:
         left, right = operators.matrices(a, b)
         if len(right) > operators.SAFE_TERMS:  # einsum cuts long sums into parts.
             return self.einsum("mk,kn->mn", left, right)
-        return self._call(operators.matmul(left, right))
+        return self.run(matmul_program(left, right, self.config), left)
 
     def einsum(self, equation: str, a: ArrayLike, b: ArrayLike) -> Result:
         """``numpy.einsum`` of two int8, uint8 or int16 arrays, all on chip.
