@@ -25,6 +25,8 @@ FLAT_FLAGS = (
 )
 """For :func:`systolica.gen.flat.flatten`'s Verilog, whose order is best left as it is. Its C++ runs
 as fast with ``-Os`` as with ``-O2``, and compiles sooner."""
+TRACE_FLAGS = ("--trace", "-MAKEFLAGS", "OPT_FAST=-O1")
+"""Writing the waveform takes most of the time, so a quicker build costs little."""
 HIERARCHICAL_CELLS = 64 * 64
 """From this size on, each shared module is compiled once and called. A flat model is faster, but
 its C++ grows with the cells."""
@@ -47,7 +49,7 @@ def build(config: Config, *, trace: bool = False) -> Path:
             blocks = "".join(f'hier_block -module "{name}"\n' for name in names)
             (folder / "shared.vlt").write_text(f"`verilator_config\n{blocks}")
 
-    flags = trace * ["--trace"] + hierarchical * [*HIERARCHICAL_FLAGS] + flat * [*FLAT_FLAGS]
+    flags = trace * [*TRACE_FLAGS] + hierarchical * [*HIERARCHICAL_FLAGS] + flat * [*FLAT_FLAGS]
     return compile_design(write, builds.design_key(config), HARNESS, harness_defines(config), flags)
 
 

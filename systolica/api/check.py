@@ -18,10 +18,12 @@ from systolica.compiler.backend import generate
 from systolica.compiler.backend.kernel import results
 from systolica.compiler.graph import Graph, HostCall
 from systolica.errors import Error, MachineError
+from systolica.isa.config import ceil_div
 from systolica.isa.program import Program
 from systolica.sim.backends import SIMULATORS, is_port
 
 GOLDEN = "the golden model"
+PROGRESS_REPORTS = 20
 Judge = Callable[[Program, list[Arrays]], list[Tensors]]
 """What a program's outputs should be, by name, in each of some calls that follow a reset."""
 
@@ -48,14 +50,15 @@ def check(
     if model:
         judges[model.runtime] = lambda which, x: _references(model, x, which is not program)
     batch, stacked = samples.split(program.inputs, inputs)
-    length = len(batch) if program.states else 1
+    # A runtime loads the model once for all the calls that it is given together.
+    length = len(batch) if program.states else ceil_div(len(batch), PROGRESS_REPORTS)
     for first in range(0, len(batch), length):
         calls = list(batch[first : first + length])
         for name, judge in judges.items():
             for index, expected in enumerate(judge(program, calls), first):
                 outputs = [output[index] if stacked else output for output in result.outputs]
                 difference = _first_difference(samples.by_name(program.outputs, outputs), expected)
-                so_far = calls[: index - first + 1]
+                so_far = calls[: index - first + 1] if program.states else [batch[index]]
                 if difference and model:
                     # If the RTL equals the golden model, the latter finds the same layer sooner.
                     suspect = device if name == GOLDEN else golden
@@ -68,7 +71,7 @@ def check(
                     where = f" on sample {index}" if stacked else ""
                     raise MachineError(f"{device.backend} differs from {name}{where}: {difference}")
         if progress:
-            progress((first + length) / len(batch))
+            progress((first + len(calls)) / len(batch))
     return list(judges)
 
 

@@ -17,8 +17,8 @@ MAX_SOURCE_LENGTH = 256 * MIB
 MAX_STATEMENT_LENGTH = MIB
 MAX_NUMBER = 2**64
 
-_STRING = r'"(?:[^"\\]|\\.)*+"?'
-_CODE = re.compile(rf'(?:{_STRING}|[^"#;])*+')
+_STRING = r'"(?:[^"\\]++|\\.)*+"?'
+_CODE = re.compile(rf'(?:{_STRING}|[^"#;]++)*+')
 _KEY = re.compile(rf"{_STRING}|\b(\w++)\s*+=")
 _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.Add: operator.add,

@@ -10,7 +10,9 @@ from numpy.testing import assert_array_equal
 
 import systolica
 from systolica import demo
+from systolica.api import runner
 from systolica.isa.assembly import assemble
+from systolica.sim.rtl import RtlBackend
 from tests import small_models
 from tests.configs import DEFAULT, TINY
 
@@ -37,6 +39,24 @@ def test_a_stack_equals_its_samples_one_by_one(device, program):
     assert result.outputs[0].argmax(axis=-1).ravel().tolist() == list(range(10))
     assert result.cycles == device.run(program, DIGITS[0]).cycles
     assert 0 <= min(shares) < max(shares) == 1
+
+
+def test_a_stack_takes_every_core_unless_it_has_state(program, monkeypatch):
+    monkeypatch.setattr(runner, "cores", lambda: 3)
+    runs, real = [], RtlBackend.run
+
+    def run(machine, program, step, memory):
+        runs.append((id(machine), program.inputs[0].view(memory).copy()))
+        return real(machine, program, step, memory)
+
+    monkeypatch.setattr(RtlBackend, "run", run)
+    with systolica.Device(DEFAULT) as device:
+        device.run(program, DIGITS)
+        assert len({machine for machine, _ in runs}) == 3
+        runs.clear()
+        device.run(dataclasses.replace(program, states=program.outputs), DIGITS)
+    assert len({machine for machine, _ in runs}) == 1
+    assert_array_equal([values for _, values in runs], DIGITS)
 
 
 def test_the_result_accounts_for_every_cycle(device, program):
