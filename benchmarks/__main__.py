@@ -8,19 +8,25 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import systolica
-from benchmarks import tables
+from benchmarks import speed, tables
 from systolica import demo
 from systolica.api.files import writing
 from systolica.sim.toolchain import cache_folder
 
 ROOT = Path(__file__).resolve().parents[1]
-TIMM_MODELS = ["resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv2_100.ra_in1k"]
+RESNET_50 = "resnet50.a1_in1k"
+TIMM_MODELS = ["resnet18.a1_in1k", RESNET_50, "mobilenetv2_100.ra_in1k"]
 LONG = ["resnets", "minilm"]
+
+
+def place(name: str) -> Path:
+    """Where a timm model is kept."""
+    return cache_folder() / "models" / f"{name}.onnx"
 
 
 def exported(name: str) -> Path:
     """A timm model as ONNX, exported on first use."""
-    path = cache_folder() / "models" / f"{name}.onnx"
+    path = place(name)
     if not path.exists():
         with writing(path) as draft:
             script = ROOT / "examples" / "export_timm.py"
@@ -53,12 +59,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         choices=LONG,
         help="run the ResNets, MobileNetV2 and MiniLM instead, or only those named",
     )
+    parser.add_argument("--speed", action="store_true", help="measure only the tools' speed")
     parser.add_argument(
         "--page", type=Path, default=ROOT / "docs" / "benchmarks.md", help="the page to rewrite"
     )
     args = parser.parse_args(arguments)
     device = systolica.Device("default", "verilator")
-    if args.long is not None:
+    paths = [p for p in sorted(args.models.glob("*")) if p.suffix.lower() in (".tflite", ".onnx")]
+    if args.speed:
+        measured = speed.table(device, paths, place(RESNET_50))
+    elif args.long is not None:
         measured, chosen = {}, args.long or LONG
         if "minilm" in chosen:
             measured |= tables.minilm(device)
@@ -66,14 +76,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             measured |= tables.resnets(device, [exported(name) for name in TIMM_MODELS])
     else:
         measured = tables.matmuls(device)
-        paths = [
-            p for p in sorted(args.models.glob("*")) if p.suffix.lower() in (".tflite", ".onnx")
-        ]
         if paths:
             measured |= tables.models(device, paths)
         else:
             print(f"No models in {args.models}; name a folder with --models.", file=sys.stderr)
         measured |= tables.boards([demo.MODEL, *paths])
+        measured |= speed.table(device, paths, place(RESNET_50))
     for name, table in measured.items():
         print(f"\n{table.markdown()}")
         publish(args.page, name, table.markdown())

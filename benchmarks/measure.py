@@ -10,7 +10,7 @@ import numpy as np
 import systolica
 from systolica.api import samples
 from systolica.api.check import check
-from systolica.api.models import open_model
+from systolica.api.models import Model, open_model
 from systolica.compiler import onnx
 from systolica.compiler.backend import generate
 from systolica.compiler.graph import Convolution, Graph
@@ -53,18 +53,20 @@ def matmul(
     return result
 
 
-def model(device: systolica.Device, path: Path) -> Measurement:
-    """One inference, checked against the golden model and the reference runtime.
-
-    Cycles do not depend on values, so a float model is calibrated on random samples.
-    """
+def compiled(path: Path, config: systolica.Config) -> tuple[Model, Graph, systolica.Program]:
+    """Cycles do not depend on values, so a float model is calibrated on random samples."""
     calibration = None
     if path.suffix.lower() == ".onnx" and onnx.is_float(path):
         calibration = samples.random(onnx.input_slots(path), (CALIBRATION_SAMPLES,))
-    start = time.perf_counter()
     source = open_model(path, calibration=calibration)
     graph = source.graph()
-    program = generate(graph, device.config)
+    return source, graph, generate(graph, config)
+
+
+def model(device: systolica.Device, path: Path) -> Measurement:
+    """One inference, checked against the golden model and the reference runtime."""
+    start = time.perf_counter()
+    source, graph, program = compiled(path, device.config)
     compile_seconds = time.perf_counter() - start
     real = path.with_suffix(".input.npy")
     inputs = [np.load(real)[0]] if real.exists() else samples.random(program.inputs)

@@ -9,7 +9,7 @@ import pytest
 
 import systolica
 from benchmarks import __main__ as benchmark
-from benchmarks import measure, tables
+from benchmarks import bare_array, measure, speed, tables
 from systolica import demo
 from tests import small_models
 from tests.tflite_builder import TfliteBuilder
@@ -18,6 +18,7 @@ from tests.tflite_builder import TfliteBuilder
 def test_the_page_gets_measured_figures(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "MATMULS", [(64, 64, 64)])
     monkeypatch.setattr(tables, "MEASURED_BOARDS", ["ulx3s-25f"])
+    monkeypatch.setattr(speed, "table", lambda *_: {"speed": tables.Table(notes=["In time."])})
     page = Path(shutil.copy(benchmark.ROOT / "docs" / "benchmarks.md", tmp_path))
     before = page.read_text("utf-8")
     shutil.copy(demo.MODEL, tmp_path)
@@ -36,10 +37,24 @@ def test_the_page_gets_measured_figures(tmp_path, monkeypatch):
     wide = re.search(r"wide-matmuls -->\n.*\n.*\n(.*)", after)[1].split("|")[2:5]
     assert all(1 < float(times) < most for times, most in zip(wide, [2.2, 2.2, 4.4], strict=True))
     assert "| `float`" in after
+    assert "speed -->\nIn time." in after
     mhz, cycles, rate = re.search(r"`ulx3s-25f`, `digits`.*", after)[0].split("|")[1:4]
     assert rate.strip() == f"{float(mhz) * 1e6 / int(cycles.replace(',', '')):,.0f}"
     assert "`empty` is refused: the file is empty" in after
     assert after.partition("## Method")[2] == before.partition("## Method")[2] != ""
+
+
+def test_every_speed_target_gets_a_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(speed, "REPEATS", 1)
+    monkeypatch.setattr(speed, "CYCLES_FOR_EACH_CORE", 20_000)
+    monkeypatch.setattr(bare_array, "cycles_a_second", lambda config: 1e12)
+    model = Path(shutil.copy(demo.MODEL, tmp_path / "mlperf_mobilenet_v2.tflite"))
+    rows = speed.table(systolica.Device(), [model], model)["speed"].rows
+    assert [row["Target"] for row in rows if "stack" not in row["Work"]] == (
+        ["≥ 300,000", "≥ 25%", "≤ 0.2 s", "≤ 1.5 s", "≤ 5 ms", "≤ 3 s"]
+    )
+    assert (len(rows), rows[1]["Met"]) == (7, "NO")
+    assert "posedge clk" in bare_array.verilog(systolica.Config(rows=4, cols=4))
 
 
 @pytest.mark.parametrize(("operator", "counts"), [("TANH", True), ("L2_NORMALIZATION", False)])

@@ -1,0 +1,109 @@
+"""How fast the tools are, each against its target. Times are wall-clock, with warm caches."""
+
+import os
+import statistics
+import subprocess
+import sys
+import timeit
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import systolica
+from benchmarks import bare_array, measure
+from benchmarks.tables import Row, Table, machine
+from systolica import demo
+from systolica.api import samples
+from systolica.api.runner import cores
+
+REPEATS = 5
+CYCLES_FOR_EACH_CORE = 1_000_000
+"""The length of the stack."""
+
+
+def table(device: systolica.Device, paths: Sequence[Path], resnet: Path) -> dict[str, Table]:
+    """A row for each target whose model is at hand."""
+    rows, notes = [], [f"Measured on {machine()}."]
+    if mobilenet := next((path for path in paths if "mobilenet_v2" in path.name), None):
+        rows += _simulator(device, mobilenet)
+    else:
+        notes.append("The core's rate is missing: no model's name has `mobilenet_v2` in it.")
+    rows.append(_stack(device))
+    rows.append(_at_most("`systolica --help`", _command("--help"), 0.2, "s"))
+    for path in (path for path in paths if path.name.startswith("mlperf_")):
+        rows.append(_at_most(f"`systolica run {path.name}`", _command("run", path), 1.5, "s"))
+    rows.append(_at_most("16×16×16 `matmul`, new operands", 1e3 * _matmul(device), 5, "ms"))
+    if resnet.exists():
+        program = measure.compiled(resnet, device.config)[2]
+        run = systolica.Device(device.config, "golden").run(
+            program, *samples.random(program.inputs)
+        )
+        rows.append(_at_most("Golden model, ResNet-50, first run", run.sim_seconds, 3, "s"))
+    else:
+        notes.append("ResNet-50 is missing: `make bench-long` exports it.")
+    return {"speed": Table(rows, notes)}
+
+
+def _simulator(device: systolica.Device, path: Path) -> list[Row]:
+    program = measure.compiled(path, device.config)[2]
+    inputs, rates = samples.random(program.inputs), []
+    for _ in range(3):  # In turns, since the computer's own speed drifts.
+        run = device.run(program, *inputs)
+        rates.append(
+            ((run.cycles or 0) / run.sim_seconds, bare_array.cycles_a_second(device.config))
+        )
+    core, bare = map(statistics.median, zip(*rates, strict=True))
+    return [
+        _row(
+            f"Cycles a second, `{path.stem}`", f"{round(core, -3):,.0f}", "≥ 300,000", core >= 3e5
+        ),
+        _row(
+            f"The same, over the bare array's {round(bare, -4):,.0f}",
+            f"{core / bare:.1%}",
+            "≥ 25%",
+            core >= bare / 4,
+        ),
+    ]
+
+
+def _stack(device: systolica.Device) -> Row:
+    program = systolica.compile(demo.MODEL, device.config)
+    each = CYCLES_FOR_EACH_CORE // (
+        device.run(program, *samples.random(program.inputs)).cycles or 1
+    )
+    inputs = samples.random(program.inputs, (each * cores(),))
+    device.close()
+    before = os.times()
+    device.run(program, *inputs)
+    device.close()  # A process's time counts once it has ended.
+    after = os.times()
+    busy = (sum(after[:4]) - sum(before[:4])) / (after.elapsed - before.elapsed)
+    work = f"Cores busy with a stack of {each * cores():,} digits"
+    return _row(work, f"{busy:.1f}", f"all {cores()}", busy > cores() - 0.5)
+
+
+def _matmul(device: systolica.Device) -> float:
+    rng = np.random.default_rng(0)
+    return _median(lambda: device.matmul(*rng.integers(-128, 128, (2, 16, 16), np.int8)), 20)
+
+
+def _command(*arguments: str | Path) -> float:
+    # An installation has its bytecode.
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-m", "systolica", *arguments]
+    return _median(lambda: subprocess.check_output(command, env=environment))
+
+
+def _median(call: Callable[[], object], number: int = 1) -> float:
+    """Seconds for one call, after the first."""
+    call()
+    return statistics.median(timeit.repeat(call, repeat=REPEATS, number=number)) / number
+
+
+def _at_most(work: str, value: float, most: float, unit: str) -> Row:
+    return _row(work, f"{value:.2f} {unit}", f"≤ {most} {unit}", value <= most)
+
+
+def _row(work: str, measured: str, target: str, met: bool) -> Row:
+    return {"Work": work, "Measured": measured, "Target": target, "Met": "yes" if met else "NO"}
