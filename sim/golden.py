@@ -245,7 +245,7 @@ class Machine:
             planes = self._planes(i)
             return _joined(planes).astype(np.int32) if len(planes) > 1 else planes.squeeze(0)
         if i.function not in (Function.SUM, Function.MAX):
-            return self._pixels(i, i.source, i.source_type, steps, i.broadcast) + offset
+            return np.asarray(self._pixels(i, i.source, i.source_type, steps, i.broadcast) + offset)
         pool = [(i.pool_height, i.pool_y_step), (i.pool_width, i.pool_x_step)]
         windows = self._pixels(i, i.source, i.source_type, steps, i.broadcast, *pool)
         reduce = np.maximum.reduce if i.function == Function.MAX else np.add.reduce

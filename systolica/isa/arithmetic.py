@@ -31,7 +31,7 @@ def round_shift(product: ArrayLike, shift: ArrayLike, rounding: int) -> Integers
     if rounding == Rounding.DOUBLE:
         # The first rounding moves the second one's boundary by half a step, towards zero.
         nudge = np.where(s > Q31, 1 << (Q31 - 1), 0)
-        return floor + (rest >= half + np.where(p < 0, nudge, -nudge))
+        return np.asarray(floor + (rest >= half + np.where(p < 0, nudge, -nudge)))
     if rounding == Rounding.HALF_AWAY:
         return np.asarray(floor + (rest >= half + (p < 0)))
     tie, gap = rest == half, np.abs(rest - half)
