@@ -8,7 +8,7 @@ accumulators are followed as the hardware has them.
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import takewhile
+from itertools import chain, repeat, takewhile
 
 from systolica.isa import instructions as isa
 from systolica.isa.config import Config
@@ -74,12 +74,11 @@ def estimate(code: Sequence[isa.Instruction], config: Config, start: int = 0) ->
 
     tags = zip(machine.tags.instructions, machine.tags.taken, strict=True)
     trace = [(i.tag, cycle) for i, cycle in tags][: config.trace_depth]
-    timeline = [
-        Span(index, unit, began, done)
+    spans = [
+        zip(queue.indices, repeat(unit), queue.began, queue.done)
         for unit, queue in machine.queues.items()
-        for index, began, done in zip(queue.indices, queue.began, queue.done, strict=True)
     ]
-    return Measurements(counts, trace, sorted(timeline))
+    return Measurements(counts, trace, list(map(Span._make, sorted(chain(*spans)))))
 
 
 def _processes(machine: Machine, start: int) -> list[Process]:

@@ -65,7 +65,7 @@ def activate(machine: Machine, port: Port) -> Process:
         needs = banks.of(starts.take(places) + offsets).tolist()
         final = port.requested + work.steps - 1
         port.request(max(taken + cost.ACTIVATE_GAP, written - first_result), needs)
-        last = yield from port.grant(final)
+        last = yield from port.grant(final, cost.ACTIVATE_GAP)
         written = last + work.tail
         queue.done.append(written + cost.ACTIVATE_LATENCY - 1)
 

@@ -126,7 +126,7 @@ class DmaIn(Port):
         for number in range(len(queue.indices)):
             end = yield from self._ends.at(number)
             queue.began.append(max(queue.taken[number] + cost.ASK_LATENCY, last))
-            last = yield from self.grant(end - 1)
+            last = yield from self.grant(end - 1, cost.DMA_IN_LATENCY + cost.WAIT_LATENCY - 1)
             queue.done.append(last + cost.DMA_IN_LATENCY - 1)
         self._machine.counts[Counter.HOST_READ_BYTES] += end * self._machine.config.host_bus_bytes
 
