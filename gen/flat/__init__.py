@@ -21,6 +21,7 @@ def flatten(design: Any, name: str, ports: Ports, clock: str = "clk") -> str:
     """
     with collecting_afterwards():
         netlist: Any = _nir.Netlist()
-        _ir._emit_netlist(netlist, _ir.Fragment.get(design, None).prepare(ports, hierarchy=(name,)))
+        prepared = _ir.Fragment.get(design, None).prepare(ports, hierarchy=(name,))
+        _ir._emit_netlist(netlist, prepared)  # type: ignore[attr-defined]
         netlist.resolve_all_nets()
         return Writer(Circuit(netlist, clock)).module(name, clock)

@@ -140,7 +140,7 @@ class Circuit:
         return logic.node(operator, width, *operands)
 
     def _matches(self, value: Bits, patterns: tuple[str, ...]) -> Bits:
-        found = []
+        found: list[int] = []
         for pattern in patterns:
             cared = [(bit, int(c)) for bit, c in zip(value, pattern[::-1], strict=True) if c != "-"]
             if not cared:
