@@ -15,7 +15,7 @@ from cocotbext import axi
 
 from systolica.isa.config import Config, round_up
 from systolica.isa.program import DeviceStep, Memory, Program
-from systolica.isa.registers import WINDOW_ALIGNMENT
+from systolica.isa.registers import WINDOW_ALIGNMENT, Control, Register
 from systolica.sim.backend import Measurements
 from systolica.sim.driver import Driver
 from systolica.sim.settings import HOST_BASE, MAX_CYCLES, RESET_CYCLES, WEIGHT_BASE
@@ -125,13 +125,34 @@ class Bench:
         for channel in channels:
             channel.set_pause_generator(_pauses(random.Random(rng.random()), share))
 
+    def _load(self, program: Program, memory: Memory) -> Any:
+        """Fill both memories. The result is the host's."""
+        host, host_bus = _memory(memory.tobytes(), HOST_BASE)
+        self.host.read_if.target = self.host.write_if.target = host_bus
+        _, self.weight.target = _memory(program.weights, WEIGHT_BASE)
+        return host
+
+    async def abandon(self, program: Program, step: DeviceStep, cycles: int) -> None:
+        """Start ``step``, and pull the reset pin after so many ``cycles``."""
+        self._load(program, program.memory())
+        for register, value in {
+            Register.HOST_BASE: HOST_BASE,
+            Register.HOST_SIZE: program.memory_size,
+            Register.WEIGHT_BASE: WEIGHT_BASE,
+            Register.WEIGHT_SIZE: len(program.weights),
+            Register.PROGRAM_START: step.start,
+            Register.PROGRAM_SIZE: step.size,
+            Register.CONTROL: Control.START,
+        }.items():
+            await with_timeout(self.manager.write_dword(register, value), ACCESS_TIMEOUT_NS, "ns")
+        await ClockCycles(self._clock, cycles)
+        await self.reset()
+
     async def run(
         self, program: Program, step: DeviceStep, memory: Memory, cycle_limit: int = MAX_CYCLES
     ) -> Measurements:
         """Run ``step`` as a back end does. Memory answers with an error outside its pages."""
-        host, host_bus = _memory(memory.tobytes(), HOST_BASE)
-        self.host.read_if.target = self.host.write_if.target = host_bus
-        _, self.weight.target = _memory(program.weights, WEIGHT_BASE)
+        host = self._load(program, memory)
 
         def drive() -> Measurements:
             driver = Driver(self.registers, self.config, HOST_BASE, WEIGHT_BASE)

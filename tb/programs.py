@@ -40,10 +40,16 @@ async def compare(bench: Bench, program: Program) -> None:
 
 
 @cocotb.test()
-async def random_program_with_back_pressure(dut: Any) -> None:
+async def random_program_with_back_pressure_after_a_reset_in_mid_run(dut: Any) -> None:
     bench, seed = await _start(dut)
+    config = bench.config
+    program = random_program(seed, config, INSTRUCTIONS)
+    runs: dict[str, Any] = {"host": 2048, "size": 100, "count": 1000}
+    busy = isa.ReadHostMemory(**runs), isa.WriteHostMemory(**runs), isa.ReadWeights(tiles=4)
+    code = encoding.encode([isa.ReadHostMemory(size=100), isa.Sync(), *busy, isa.Halt()], config)
     bench.stall(0.4, seed)
-    await compare(bench, random_program(seed, bench.config, INSTRUCTIONS))
+    await bench.abandon(dataclasses.replace(program, image=code), DeviceStep(0, len(code)), 200)
+    await compare(bench, program)
 
 
 @cocotb.test()
