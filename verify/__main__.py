@@ -1,4 +1,4 @@
-"""Random tests, formal proofs, code coverage and mutation testing, against their targets."""
+"""Random tests, proofs, bus checks, code coverage and mutation testing, against their targets."""
 
 import argparse
 import os
@@ -8,10 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from systolica.errors import Error
-from verify import campaign, code_coverage, formal, mutation
+from verify import buses, campaign, code_coverage, formal, mutation
 from verify.table import Row, report
 
-PARTS = "random", "formal", "coverage", "mutation"
+PARTS = "random", "formal", "buses", "coverage", "mutation"
 
 
 def _positive(text: str) -> int:
@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="draws other configs, programs and mutants")
     add("--instructions", type=_positive, default=campaign.INSTRUCTIONS, metavar="N")
     add("--configs", type=_positive, default=campaign.CONFIGS, metavar="N")
-    add("--mutants", type=_positive, default=mutation.MUTANTS, metavar="N")
+    add("--mutants", type=_positive, default=mutation.DRAWN, metavar="N")
     add("--jobs", type=_positive, default=os.cpu_count(), metavar="N", help="processes at once")
     add("--replay", type=int, metavar="CASE", help="run one random case, and shrink it if it fails")
     add("--folder", type=Path, default=Path("build/verify"), help="for reports and counterexamples")
@@ -50,8 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parts: dict[str, Callable[[], list[Row]]] = {
                 "random": lambda: campaign.run(pool, args.seed, args.configs, args.instructions),
                 "formal": lambda: formal.run(pool, folder),
+                "buses": lambda: buses.run(folder),
                 "coverage": lambda: code_coverage.run(folder),
-                "mutation": lambda: mutation.run(pool, args.seed + 1, args.mutants),
+                "mutation": lambda: mutation.run(pool, args.seed + 1, args.mutants, folder),
             }
             rows = [row for part in args.only for row in parts[part]()]
     except (Error, OSError) as error:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -15,41 +15,51 @@ from systolica.sim import builds, verilator
 from systolica.sim.process import harness_defines
 from systolica.sim.settings import Options
 from systolica.sim.verilator import VerilatorSimulation
+from tests.configs import ODD
+from verify import bench
 
 ROOT = Path(__file__).resolve().parents[1]
-CORE_TESTS = ROOT / "tests" / "hdl" / "test_corners.py", ROOT / "tests" / "hdl" / "test_core.py"
+SHORT_TESTS = [ROOT / "tests" / "hdl" / f"test_{name}.py" for name in ("corners", "core")]
+LONG_TESTS = [ROOT / "verify" / "tests" / f"test_{name}.py" for name in ("control", "limits")]
+LONGEST_TESTS = [ROOT / "verify" / "tests" / "test_endurance.py"]
+ALL_TESTS = SHORT_TESTS + LONG_TESTS + LONGEST_TESTS
+"""The tests of the whole core, in the order that finds most for least."""
 FIXTURE = "odd"
 """The tests with this fixture need no other simulator than that of ``tests.configs.ODD``."""
 
 
-def build(
+def _build(
     config: Config,
     write: Callable[[Path], None],
+    optimise: int,
     flags: Sequence[str] = (),
-    *,
-    optimise: int = 0,
-    more_key: Sequence[str] = (),
+    more_key: Sequence[str | Path] = (),
     harness: Path = verilator.HARNESS,
 ) -> Path:
-    """A simulator that is quick to build, of the ``system.v`` that ``write`` puts in a folder."""
     make = ["-MAKEFLAGS", f"OPT_FAST=-O{optimise}", "-MAKEFLAGS", "VM_PARALLEL_BUILDS=0"]
     key = [*builds.design_key(config), *more_key]
     return verilator.compile_design(write, key, harness, harness_defines(config), [*make, *flags])
 
 
-def system_verilog(config: Config) -> Path:
-    """The Verilog of the system, from the cache if it is there."""
+def _write_bench(folder: Path) -> None:
+    parts = ((bench.sources() / name).read_text() for name in ("system.v", bench.MODULES))
+    (folder / "system.v").write_text("".join(parts))
 
-    def write(folder: Path) -> list[Path]:
-        builds.write_system(config, folder, initial_values=False)
-        return [folder / "system.v"]
 
-    return builds.cached(["system.v", *builds.design_key(config)], write) / "system.v"
+def build_bench(
+    write: Callable[[Path], None] = _write_bench,
+    flags: Sequence[str] = (),
+    *,
+    more_key: Sequence[str | Path] = (),
+    harness: Path = verilator.HARNESS,
+) -> Path:
+    """A simulator of :mod:`verify.bench`, or of the variant that ``write`` puts in a folder."""
+    return _build(ODD, write, 1, flags, [Path(bench.__file__), *more_key], harness)
 
 
 @cache
 def _quick_build(config: Config) -> Path:
-    return build(config, partial(builds.write_system, config, initial_values=False))
+    return _build(config, partial(builds.write_system, config, initial_values=False), 0)
 
 
 class QuickBuild(VerilatorSimulation):
@@ -57,6 +67,34 @@ class QuickBuild(VerilatorSimulation):
 
     def _command(self, config: Config, options: Options) -> list[str]:
         return [str(_quick_build(config.hardware))]
+
+
+class Bench(VerilatorSimulation):
+    """One process of a bench's simulator, which serves test after test."""
+
+    def __init__(self, *command: object, random_state: bool = True) -> None:
+        self._words = list(map(str, command))
+        super().__init__(ODD, Options(random_state=random_state))
+
+    def _command(self, config: Config, options: Options) -> list[str]:
+        return self._words
+
+    def close(self) -> None:
+        """Stay up for the next test."""
+
+    def wait_for_exit(self) -> None:
+        """End the harness's input, and give it all the time that it then needs."""
+        self._commands.close()
+        self._answers.read()
+
+    @contextlib.contextmanager
+    def in_verilators_place(self) -> Iterator[None]:
+        """Be every Verilator simulation for a while, and then end."""
+        try:
+            with mock.patch.object(verilator, "VerilatorSimulation", lambda *_: self):
+                yield
+        finally:
+            super().close()
 
 
 class _Selection:
@@ -73,15 +111,14 @@ class _Selection:
             self.failed.append(report.nodeid)
 
 
-def first_failure(simulation: type[VerilatorSimulation]) -> str | None:
-    """The first test of the whole core that fails with ``simulation`` in Verilator's place."""
+def first_failure(files: Sequence[Path]) -> str | None:
+    """The first test in ``files`` that fails. What they cache lasts from one call to the next."""
     selection, output = _Selection(), io.StringIO()
     with (
-        mock.patch.object(verilator, "VerilatorSimulation", simulation),
         mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"),
         contextlib.redirect_stdout(output),
     ):
-        arguments = [*map(str, CORE_TESTS), "-x", "--tb=no", "-p", "no:cacheprovider"]
+        arguments = [*map(str, files), "-x", "--tb=no", "-p", "no:cacheprovider"]
         status = pytest.main(arguments, [selection])
     if status and not selection.failed:
         raise RuntimeError(f"pytest ended with {status!r}:\n{output.getvalue()}")

@@ -1,6 +1,7 @@
 """The whole core in Verilator, against the golden model and the register map."""
 
 import dataclasses
+from functools import cache
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from systolica.sim.random_programs import random_program
 from systolica.sim.settings import Setting, settings
 from tests.configs import CONFIGS, DEFAULT, MINIMAL, ODD
 
-CYCLE_LIMIT = 2_000_000
+CYCLE_LIMIT = 300_000
 CODE = 8192
 """Where these tests' code starts. Data lies before it."""
 HOST_SIZE = 16381
@@ -47,13 +48,17 @@ def after(unit, distance=1):
     return tuple(distance * (other is unit) for other in Unit)
 
 
+@cache
+def _contents(config):
+    rng = np.random.default_rng(0)
+    return rng.bytes(WEIGHT_TILES * config.tile_bytes), rng.bytes(CODE)
+
+
 def program_of(config, *parts):
     """A program of instructions and raw bytes, with random data and weights."""
-    rng = np.random.default_rng(0)
     code = b"".join(p if isinstance(p, bytes) else encoding.encode([p], config) for p in parts)
-    weights = rng.bytes(WEIGHT_TILES * config.tile_bytes)
-    size = max(HOST_SIZE, CODE + len(code))
-    return Program(config, rng.bytes(CODE) + code, size, weights, (DeviceStep(CODE, len(code)),))
+    (weights, data), size = _contents(config), max(HOST_SIZE, CODE + len(code))
+    return Program(config, data + code, size, weights, (DeviceStep(CODE, len(code)),))
 
 
 def run(backend, program):
@@ -90,6 +95,17 @@ def start(backend, program, other_settings=()):
     }.items():
         bus.write32(address, value)
     return bus
+
+
+def finish(bus, cycles=CYCLE_LIMIT):
+    """The status at the end of a run that has begun. Each interrupt comes within ``cycles``."""
+    for _ in range(100):
+        assert bus.wait_for_irq(cycles)
+        bus.write32(Register.INTERRUPT, 1)
+        if (status := bus.read32(Register.STATUS)) != Status.BUSY:
+            bus.write32(Register.INTERRUPT, 1)
+            return status
+    pytest.fail("the interrupts do not end")
 
 
 @pytest.mark.parametrize("stall", [0.0, 0.6])
@@ -271,9 +287,7 @@ def test_damaged_code_ends_and_stays_in_its_window(odd):
             image[step.start + bit // 8] ^= 1 << bit % 8
         # Memory ends where the window does, so a stray access would be a bus error.
         bus = start(odd, dataclasses.replace(program, image=bytes(image)))
-        while bus.read32(Register.STATUS) == Status.BUSY:
-            assert bus.wait_for_irq(CYCLE_LIMIT)
-            bus.write32(Register.INTERRUPT, 1)
+        finish(bus, 2_000_000)
         outcomes.add(Fault(bus.read32(Register.FAULT)))
         odd.start()[1].reset()
     assert Fault.BUS_ERROR not in outcomes

@@ -1,6 +1,7 @@
 """The whole core at the ends of its ranges, where programs of an ordinary size do not come."""
 
 import dataclasses
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,26 +11,38 @@ from systolica.isa import instructions as isa
 from systolica.isa.program import DeviceStep, Program
 from systolica.isa.registers import Fault, Register, Status
 from systolica.isa.waits import add_waits
-from systolica.sim import verilator
 from systolica.sim.golden import GoldenBackend
 from systolica.sim.random_programs import random_program
-from systolica.sim.settings import HOST_BASE, WEIGHT_BASE
+from systolica.sim.settings import Setting
 from tests.configs import ODD
 from tests.hdl import test_core
-from tests.hdl.test_core import CYCLE_LIMIT, check_against_golden, fault_of, start
+from tests.hdl.test_core import check_against_golden, fault_of, finish, program_of, run, start
 from verify.cases import Case
 
 ALL = 2**32 - 1
 odd = test_core.odd
+case = cache(Case)
+"""Every mutant gets the same cases."""
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_case(odd, seed):
-    Case(ODD, seed, verilator.VerilatorSimulation).run()
+    case(ODD, seed).run()
 
 
-@pytest.mark.parametrize("distance", [0xFFFF_0000, 0x5555_5000, 0xAAAA_A000, 0x7FFF_F000])
-def test_a_program_works_anywhere_in_windows_of_4_gib(odd, distance):
+@pytest.mark.parametrize(
+    ("distance", "place"),
+    [
+        (0xFFFF_0000, 0x5555_5000),
+        (0x5555_5000, 0xFFFF_0000),
+        (0xAAAA_A000, 0x7FFF_F000),
+        (0x7FFF_F000, 0xAAAA_A000),
+        (0x3333_3000, 0xCCCC_C000),
+        (0, 0xFFFF_0000),
+    ],
+)
+def test_a_program_works_anywhere_in_windows_of_4_gib(odd, distance, place):
+    """Both memories are at the bus address ``place``, which is ``distance`` into their windows."""
     program = random_program(distance, ODD, 40)
     (step,), expected = program.steps, program.memory()
     GoldenBackend().run(program, step, expected)
@@ -46,29 +59,27 @@ def test_a_program_works_anywhere_in_windows_of_4_gib(odd, distance):
         odd,
         dataclasses.replace(program, image=memory.tobytes()),
         {
-            Register.HOST_BASE: HOST_BASE - distance & ALL,
-            Register.WEIGHT_BASE: WEIGHT_BASE - distance & ALL,
+            **dict.fromkeys((Setting.HOST_BASE, Setting.WEIGHT_BASE), place),
+            **dict.fromkeys((Register.HOST_BASE, Register.WEIGHT_BASE), place - distance & ALL),
             Register.HOST_SIZE: len(memory) + distance,
             Register.WEIGHT_SIZE: len(program.weights) + distance,
             Register.PROGRAM_START: step.start + distance,
         },
     )
-    while bus.read32(Register.STATUS) == Status.BUSY:
-        assert bus.wait_for_irq(CYCLE_LIMIT)
-        bus.write32(Register.INTERRUPT, 1)
-    assert bus.read32(Register.STATUS) == Status.DONE
+    assert finish(bus) == Status.DONE
     bus.save(memory)
     odd.close()
     np.testing.assert_array_equal(memory, expected)
 
 
 def test_every_address_keeps_the_bits_that_it_should_and_no_others(odd):
-    odd.close()
+    counters = run(odd, program_of(ODD, isa.Halt())).counters
     bus = odd.start()[0]
     kept = {Register.HOST_BASE: ALL << 12, Register.WEIGHT_BASE: ALL << 12}
     sizes = Register.HOST_SIZE, Register.WEIGHT_SIZE, Register.PROGRAM_SIZE
     kept |= dict.fromkeys((*sizes, Register.PROGRAM_START, Register.TRACE_INDEX), ALL)
     fixed = {address: bus.read32(address) for address in (Register.IDENTITY, Register.FINGERPRINT)}
+    fixed |= {**counters, Register.STATUS: Status.DONE}
     addresses = [address for address in range(0, 256, 4) if address != Register.CONTROL]
     rng = np.random.default_rng(0)
     for values in [ALL] * 63, rng.integers(ALL, size=63).tolist(), [0] * 63:

@@ -13,10 +13,11 @@ ENTRIES = [entry for kind in PLAN.values() for entry in kind.values()]
 def test_every_entry_has_tests_that_exist():
     for entry in ENTRIES:
         assert entry["tests"]
-        for name in entry["tests"]:
-            file, function = map(Path, name.split("::"))
-            source = (ROOT / "tests" / file.with_name(f"test_{file.name}.py")).read_text("utf-8")
-            assert f"\ndef test_{function}(" in source, name
+        for key, folder in ("tests", ROOT / "tests"), ("long", ROOT / "verify" / "tests"):
+            for name in entry.get(key, ()):
+                file, function = map(Path, name.split("::"))
+                source = (folder / file.with_name(f"test_{file.name}.py")).read_text("utf-8")
+                assert f"\ndef test_{function}(" in source, name
 
 
 def test_every_cover_point_and_proof_belongs_to_an_entry():

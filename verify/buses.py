@@ -1,0 +1,48 @@
+"""The four-state and cocotb tests, with every feature on. ``make test`` has them with none."""
+
+from pathlib import Path
+
+from systolica.errors import Error
+from systolica.sim.first_wrong import only_step
+from systolica.sim.icarus import IcarusSimulation
+from systolica.sim.random_programs import random_program
+from systolica.sim.rtl import RtlBackend
+from systolica.sim.settings import Options
+from systolica.tb.runner import run_tests
+from tests.configs import ODD
+from verify.cases import run_in_order
+from verify.table import Row
+
+INSTRUCTIONS = 100
+
+
+class _Unknown(IcarusSimulation):
+    initial_values = False
+
+
+def _unknown_values() -> str:
+    program = random_program(0, ODD, INSTRUCTIONS)
+    step, memory = only_step(program), program.memory()
+    with RtlBackend(_Unknown, ODD, Options()) as backend:
+        backend.run(program, step, memory)
+    code = program.instructions(step)
+    if (memory != run_in_order(program, code)).any():
+        raise Error("host memory differs from the golden model's")
+    return f"none in {len(code)} instructions"
+
+
+def run(folder: Path) -> list[Row]:
+    """Start Icarus from unknown state, and hold the buses against the protocol in cocotb."""
+    checks = {
+        ("Unknown values, in Icarus", "none reaches the host"): _unknown_values,
+        ("AXI protocol, in cocotb", "no rule broken"): lambda: (
+            f"none in {run_tests(ODD, 'verilator', folder / 'cocotb')} tests"
+        ),
+    }
+    rows = []
+    for (measure, target), check in checks.items():
+        try:
+            rows.append(Row(measure, target, check(), met=True))
+        except Error as error:
+            rows.append(Row(measure, target, "failed", met=False, details=[str(error)]))
+    return rows

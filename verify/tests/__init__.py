@@ -1,0 +1,1 @@
+"""The long tests of the whole core, which only `make verify` runs."""
