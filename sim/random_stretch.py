@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from functools import cache
 
 from systolica.isa import encoding, operands
 from systolica.isa import instructions as isa
@@ -21,7 +20,6 @@ _GEOMETRY = (
 )
 
 
-@cache
 def geometry(kind: type[Instruction]) -> list[str]:
     """The operands that say where an instruction works: its addresses, steps and counts."""
     return [name for name, o in encoding.operands(kind).items() if o.values in _GEOMETRY]

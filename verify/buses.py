@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from systolica.errors import Error
+from systolica.isa import instructions as isa
 from systolica.sim.first_wrong import only_step
 from systolica.sim.icarus import IcarusSimulation
 from systolica.sim.random_programs import random_program
@@ -10,7 +11,7 @@ from systolica.sim.rtl import RtlBackend
 from systolica.sim.settings import Options
 from systolica.tb.runner import run_tests
 from tests.configs import ODD
-from verify.cases import run_in_order
+from verify.cases import run_in_order, with_code
 from verify.table import Row
 
 INSTRUCTIONS = 100
@@ -21,7 +22,13 @@ class _Unknown(IcarusSimulation):
 
 
 def _unknown_values() -> str:
-    program = random_program(0, ODD, INSTRUCTIONS)
+    drawn = random_program(0, ODD, INSTRUCTIONS)
+    load, *rest, _ = drawn.instructions(only_step(drawn))
+    assert isinstance(load, isa.ReadHostMemory)
+    # A sigmoid multiplies the last value in the pool by zero, which Icarus needs to be known.
+    first = isa.Activate(from_buffer=1, source=load.buffer, destination=load.buffer + 1)
+    program = with_code(drawn, [load, first, *rest])
+    assert program
     step, memory = only_step(program), program.memory()
     with RtlBackend(_Unknown, ODD, Options()) as backend:
         backend.run(program, step, memory)

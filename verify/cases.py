@@ -140,7 +140,7 @@ def check_counters(measured: Measurements, code: list[isa.Instruction], config: 
         raise MachineError(f"the trace is {measured.trace}, for the tags {tags}")
 
 
-def _with_code(program: Program, code: list[isa.Instruction]) -> Program | None:
+def with_code(program: Program, code: list[isa.Instruction]) -> Program | None:
     """``program`` with other code, unless that faults or shows what was on chip at power-up."""
     config, start = program.config, only_step(program).start
     try:
@@ -152,7 +152,8 @@ def _with_code(program: Program, code: list[isa.Instruction]) -> Program | None:
     if any((result != results[0]).any() for result in results):
         return None
     image = program.image[:start] + encoding.encode(code, config)
-    return dataclasses.replace(program, image=image, steps=(DeviceStep(start, len(image) - start),))
+    size, steps = max(program.memory_size, len(image)), (DeviceStep(start, len(image) - start),)
+    return dataclasses.replace(program, image=image, memory_size=size, steps=steps)
 
 
 def shrink(program: Program, fails: Callable[[Program], object]) -> Program:
@@ -163,7 +164,7 @@ def shrink(program: Program, fails: Callable[[Program], object]) -> Program:
         length = len(code)
         for start in reversed(range(0, length, size)):
             fewer = code[:start] + code[start + size :]
-            if (candidate := _with_code(program, fewer)) and fails(candidate):
+            if (candidate := with_code(program, fewer)) and fails(candidate):
                 code, program = fewer, candidate
         size = size // 2 or int(len(code) < length)
     return program
