@@ -1,4 +1,4 @@
-"""The systolic array by itself, built as the whole core is: a yardstick for the core's speed."""
+"""The systolic array by itself: a yardstick for the core's speed."""
 
 import time
 from itertools import chain
@@ -7,7 +7,7 @@ from typing import Any
 
 from amaranth.hdl import Cat, ClockDomain, Module, Signal
 
-from systolica.gen.emit import Direction, clock_port
+from systolica.gen.emit import Direction, clock_port, emit
 from systolica.gen.flat import flatten
 from systolica.hdl.array import SystolicArray
 from systolica.hdl.pipeline import tally
@@ -19,7 +19,7 @@ CYCLES = 2_000_000
 TILE_CYCLES = 64
 
 
-def verilog(config: Config) -> str:
+def verilog(config: Config, flat: bool) -> str:
     """The array with new operands in every cycle, in both of its modes, with frequent new tiles."""
     m = Module()
     sync: Any = ClockDomain(reset_less=True)
@@ -32,17 +32,22 @@ def verilog(config: Config) -> str:
     if config.depthwise:
         m.d.comb += array.window.eq(age[-1].replicate(len(array.window)))
     m.d.comb += [array.load.eq(age == 0), array.switch.eq(age == 1), sums.eq(Cat(array.below))]
-    return flatten(m, "system", {"clk": clock_port(sync), "sums": (sums, Direction.Output)})
+    ports = {"clk": clock_port(sync), "sums": (sums, Direction.Output)}
+    return (flatten if flat else emit)(m, "system", ports)
 
 
 def cycles_a_second(config: Config) -> float:
-    """How fast Verilator runs it."""
+    """How fast Verilator runs it: as the core is built, or as plain Verilog if that is faster."""
+    return max(_rate(config, flat) for flat in (True, False))
+
+
+def _rate(config: Config, flat: bool) -> float:
     simulator = verilator.compile_design(
-        lambda folder: (folder / "system.v").write_text(verilog(config)),
+        lambda folder: (folder / "system.v").write_text(verilog(config, flat)),
         [Path(__file__), *builds.design_key(config)],
         HARNESS,
         [],
-        verilator.FLAT_FLAGS,
+        verilator.FLAT_FLAGS * flat,
     )
     start = time.perf_counter()
     toolchain.run([str(simulator), str(CYCLES)], {})

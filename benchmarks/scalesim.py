@@ -2,9 +2,12 @@
 
 import configparser
 import csv
+import gc
+import statistics
 import subprocess
 import tempfile
 import time
+import timeit
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import systolica
 from benchmarks.tables import Row, Table
 from systolica.isa.config import KIB, Config
 
+REPEATS = 5
 LAYERS = Path(__file__).resolve().parents[1] / "examples" / "layers.csv"
 SCRIPT = """
 import sys, time
@@ -65,9 +69,11 @@ def _theirs(python: str, config: Config) -> tuple[int, float]:
 def _ours(path: Path, config: Config) -> tuple[Row, float, float]:
     start = time.process_time()
     program = systolica.compile(path, config, shapes_only=True)
-    compiled = time.process_time()
-    cycles = systolica.Device(config, "timing").run(program).cycles
-    compiling, estimating = compiled - start, time.process_time() - compiled
+    compiling, device = time.process_time() - start, systolica.Device(config, "timing")
+    times = timeit.repeat(
+        lambda: device.run(program), "gc.enable()", time.process_time, REPEATS, 1, {"gc": gc}
+    )
+    cycles, estimating = device.run(program).cycles, statistics.median(times)
     row = {
         "Tool and model": f"Timing model, `{path.name}`",
         "Cycles, estimated": f"{cycles:,}",

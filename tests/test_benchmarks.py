@@ -53,8 +53,9 @@ def test_every_speed_target_gets_a_row(tmp_path, monkeypatch):
     assert [row["Target"] for row in rows if "stack" not in row["Work"]] == (
         ["≥ 300,000", "≥ 25%", "≤ 0.2 s", "≤ 1.5 s", "≤ 5 ms", "≤ 3 s"]
     )
-    assert (len(rows), rows[1]["Met"]) == (7, "NO")
-    assert "posedge clk" in bare_array.verilog(systolica.Config(rows=4, cols=4))
+    assert (len(rows), rows[1]["Met"]) == (6 + (speed.cores() > 1), "NO")
+    for flat in True, False:
+        assert "posedge clk" in bare_array.verilog(systolica.Config(rows=4, cols=4), flat)
 
 
 @pytest.mark.parametrize(("operator", "counts"), [("TANH", True), ("L2_NORMALIZATION", False)])

@@ -35,7 +35,7 @@ def _unknown_values() -> str:
     code = program.instructions(step)
     if (memory != run_in_order(program, code)).any():
         raise Error("host memory differs from the golden model's")
-    return f"none in {len(code)} instructions"
+    return f"none in {len(code)} instructions, once an `activate` has run"
 
 
 def run(folder: Path) -> list[Row]:

@@ -15,7 +15,7 @@ from verify.mutants import Draw
 from verify.simulators import Bench, first_failure
 from verify.table import Row
 
-MUTANTS, PERCENT = 200, 98
+MUTANTS = 200
 DRAWN = 220
 """Enough to leave ``MUTANTS`` that are not equivalent."""
 ARGUMENTS = Path(__file__).with_name("equivalent.toml")
@@ -52,7 +52,7 @@ def _try(draw: Draw, simulator: Path, number: int) -> tuple[Verdict, str]:
 
 
 def row(verdicts: list[Verdict], details: list[str]) -> Row:
-    """Equivalent mutants count neither way. The share of all that were drawn stands beside it."""
+    """No test can catch an equivalent mutant. The share of all that were drawn stands beside it."""
     counts, drawn = Counter(verdicts), len(verdicts)
     caught, survivors = counts[Verdict.CAUGHT], counts[Verdict.SURVIVES]
     real = caught + survivors
@@ -61,7 +61,7 @@ def row(verdicts: list[Verdict], details: list[str]) -> Row:
         f"{counts[Verdict.PROVEN]} {Verdict.PROVEN}, {counts[Verdict.ARGUED]} {Verdict.ARGUED}; "
         f"{caught} of the other {real} ({caught / max(real, 1):.1%})"
     )
-    target = f"{PERCENT}% of {MUTANTS}; each survivor shown equivalent"
+    target = f"no survivor among {MUTANTS} that are not equivalent"
     return Row("Mutants caught", target, measured, real >= MUTANTS and not survivors, details)
 
 

@@ -21,17 +21,6 @@ from systolica.sim.timing.events import Process, simulate
 from systolica.sim.timing.machine import Machine
 
 
-class TimingBackend:
-    """The model as a back end. It leaves memory as it is."""
-
-    def __init__(self, config: Config) -> None:
-        self.config = config
-
-    def run(self, program: Program, step: DeviceStep, memory: Memory) -> Measurements:
-        """Estimate ``step``."""
-        return estimate(program.instructions(step), self.config, step.start)
-
-
 @contextmanager
 def _no_collection() -> Iterator[None]:
     """An estimate keeps a few objects for each instruction, and leaves no garbage until it ends.
@@ -45,6 +34,18 @@ def _no_collection() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+class TimingBackend:
+    """The model as a back end. It leaves memory as it is."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @_no_collection()
+    def run(self, program: Program, step: DeviceStep, memory: Memory) -> Measurements:
+        """Estimate ``step``."""
+        return estimate(program.instructions(step), self.config, step.start)
 
 
 @_no_collection()

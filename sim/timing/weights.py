@@ -139,14 +139,15 @@ class Fetcher:
         if pushed:
             reader.hold(beat + row_beats - 1, self._accepted)
             reader.hold(beat + 2 * row_beats - 1, pushed[-1] + 1)
+        second_row, known = 2 * row_beats - 1, len(loaded)
         for tile in range(len(pushed) - depth, len(pushed) - depth + i.tiles):
             # The first row waits for room in a register, and the second at its last beat.
-            gate = beat + 2 * row_beats - 1
+            gate = beat + second_row
             beat += beats
             if burst <= gate:
                 burst = reader.receive(gate)
             if tile >= 0:
-                while len(loaded) <= tile:
+                while known <= tile and (known := len(loaded)) <= tile:
                     yield loaded
                 if (delay := loaded[tile] + cost.FIFO_ROOM_LATENCY - gate) > delays[-1]:
                     breaks.append(gate)

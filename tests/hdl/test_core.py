@@ -18,7 +18,7 @@ from systolica.sim.backends import open_backend
 from systolica.sim.golden import GoldenBackend
 from systolica.sim.random_programs import random_program
 from systolica.sim.settings import Setting, settings
-from tests.configs import CONFIGS, DEFAULT, MINIMAL, ODD
+from tests.configs import CONFIGS, DEFAULT, MINIMAL, ODD, TINY
 
 CYCLE_LIMIT = 300_000
 CODE = 8192
@@ -213,6 +213,14 @@ def test_fault_is_the_golden_models_and_the_next_run_is_correct(odd, name):
 def test_fault_of_the_program_as_a_whole(odd, fault, rest):
     assert fault_of(odd, program_of(ODD, *PROLOGUE, *rest)) == (fault, len(PROLOGUE))
     check_against_golden(odd, random_program(0, ODD, 5))
+
+
+def test_a_tile_of_weights_does_not_wrap_round_a_buffer_of_a_power_of_two():
+    step = TINY.buffer_bytes // TINY.rows
+    second_tile_wraps = isa.ReadWeights(from_buffer=1, depth=TINY.rows + 1, step=step)
+    program = program_of(TINY, second_tile_wraps, isa.Halt())
+    with machine(TINY) as backend:
+        assert fault_of(backend, program) == (Fault.BUFFER_RANGE, 0)
 
 
 def test_operand_of_a_missing_feature_is_illegal():
