@@ -67,6 +67,7 @@ def estimate(code: Sequence[isa.Instruction], config: Config, start: int = 0) ->
         raise FaultError(Fault.NO_HALT, len(code))
     machine = Machine(code[: before_halt + 1], config)
     simulate(_processes(machine, start))
+    machine.banks.release()
     counts = machine.counts
     if not counts[Counter.CYCLES]:
         raise FaultError(Fault.DEADLOCK, machine.oldest_unfinished())

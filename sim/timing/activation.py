@@ -62,7 +62,7 @@ def activate(machine: Machine, port: Port) -> Process:
         queue.began.append(taken)
         work, first_result, places, offsets = shapes.get(SHAPE(i), i, machine.config)
         starts = np.add(origins, (i.accumulator * word, *addresses(i)))
-        needs = banks.of(starts.take(places) + offsets).tolist()
+        needs = banks.of(starts.take(places) + offsets)
         final = port.requested + work.steps - 1
         port.request(max(taken + cost.ACTIVATE_GAP, written - first_result), needs)
         last = yield from port.grant(final, cost.ACTIVATE_GAP)

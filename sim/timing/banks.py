@@ -5,6 +5,7 @@ has a :class:`Port`, where an access waits while a unit ahead of it asks for any
 Ports lag behind the processes, and catch up only when one of those needs to know.
 """
 
+from array import array
 from bisect import bisect_right
 from collections import deque
 from enum import IntEnum
@@ -74,6 +75,11 @@ class Banks:
         joined: Integers = masks[0] | masks[1] if len(masks) == 2 else np.bitwise_or.reduce(masks)
         return joined
 
+    def release(self) -> None:
+        """Free the ports' long lists now, which spares the garbage collector a walk over them."""
+        while self.ports:
+            vars(self.ports.pop()).clear()
+
     def turn_page(self, until: int) -> None:
         """Settle this page, and go on to the next that matters for the cycles before ``until``."""
         for port in self.ports:
@@ -105,7 +111,7 @@ class Port:
         """The ports that give way to this one."""
         self.requested = self.granted = 0
         self._cycles = banks.asked.data
-        self.needs: list[int] = []
+        self.needs = array(banks.asked.dtype.char)
         """Of accesses that are not granted, from the place ``_next`` on."""
         self._next = 0
         self._gates: deque[tuple[int, int]] = deque()
@@ -113,12 +119,12 @@ class Port:
         self._breaks, self._delays = [LONG_AGO, 0], [LONG_AGO, 0]
         """From each break on, an access's cycle is its number plus the delay."""
 
-    def request(self, cycle: int, needs: list[int]) -> None:
+    def request(self, cycle: int, needs: Integers) -> None:
         """Add accesses, as the banks that each needs. None comes before ``cycle``."""
         delay = cycle - self.requested
         if delay > (self._gates[-1][1] if self._gates else self._delays[-1]):
             self._gates.append((self.requested, delay))
-        self.needs += needs
+        self.needs.frombytes(needs.tobytes())
         self.requested += len(needs)
 
     def cycle(self, access: int) -> int:

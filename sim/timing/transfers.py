@@ -58,10 +58,10 @@ class _Transfers:
         self._block = cost.BURST_BEATS * machine.config.host_bus_bytes
         self._shapes = Shapes(_cut, lambda beats: beats.offsets.size)
 
-    def cut(self, i: isa.Transfer) -> tuple[_Beats, list[int]]:
+    def cut(self, i: isa.Transfer) -> tuple[_Beats, Integers]:
         shape = i.host % self._block, i.host_step % self._block, i.size, i.count, i.buffer_step
         beats = self._shapes.get(shape, i, self._config)
-        return beats, self._banks.of(beats.offsets + (self._origin + i.buffer)).tolist()
+        return beats, self._banks.of(beats.offsets + (self._origin + i.buffer))
 
 
 class DmaIn(Port):
@@ -118,7 +118,7 @@ class DmaIn(Port):
             awaited, total = len(self._soonest) + before_last_run - 1, firsts.pop()
             firsts += [total + beat for beat in bursts]
             self._soonest += [taken + cost.ASK_LATENCY] * (len(bursts) - 1)
-            self.needs += needs
+            self.needs.frombytes(needs.tobytes())
             self._ends.append(firsts[-1])
 
     def _finish(self) -> Process:

@@ -161,14 +161,14 @@ class Fetcher:
     def _from_buffer(self, i: isa.ReadWeights, taken: int) -> Process:
         config, machine, port, passed = self._config, self._machine, self._port, self._passed
         pushed, banks = machine.pushed, machine.banks
-        for tile in banks.of(_lines(i, config) + banks.origins[Kind.READ]).tolist():
+        for tile in banks.of(_lines(i, config) + banks.origins[Kind.READ]):
             loaded = yield from machine.loaded.at(len(pushed) - config.weight_fifo_tiles)
             room = max(loaded + cost.FIFO_ROOM_LATENCY, pushed[-1] + 1 if pushed else LONG_AGO)
             # The transposer holds two tiles.
             opens = room if not i.transpose else pushed[-2] - 1 if len(pushed) > 1 else LONG_AGO
             accepted = self._accepted
-            for need in tile:
-                port.request(max(taken + 2, passed[0] + 1), [need])
+            for need in tile[:, None]:
+                port.request(max(taken + 2, passed[0] + 1), need)
                 read = yield from port.grant(port.requested - 1)
                 passed.append(max(read + LINE_LATENCY, accepted))
                 accepted = max(passed[-1] + 1, opens)
