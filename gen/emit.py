@@ -1,16 +1,16 @@
 """Amaranth to plain Verilog, the same on every machine and at any size."""
 
-import gc
 import itertools
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from amaranth._toolchain.yosys import find_yosys
 from amaranth.back import rtlil  # type: ignore[attr-defined]
 from amaranth.hdl import ClockDomain, ClockSignal, Instance, Module, Value, _ast, _ir
 from amaranth.lib import wiring
+
+from systolica.collector import collector_paused
 
 # Amaranth's public `convert` spells out every bit of every memory's initial value: 200 million
 # for TPU v1's buffer. Leaving them out takes the layer below it, hence the pin on its version.
@@ -60,19 +60,6 @@ def clock_port(domain: Any) -> tuple[Value, Direction]:
     return domain.clk, Direction.Input
 
 
-@contextmanager
-def collecting_afterwards() -> Iterator[None]:
-    """Hold back the garbage collector, whose passes over a growing netlist double the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-            gc.collect()
-
-
 class _ModuleEmitter(_rtlil.ModuleEmitter):  # type: ignore[misc]
     def emit_memory(self, index: int, memory: Any) -> None:
         if any(memory.init):
@@ -88,9 +75,9 @@ class _Platform:
 
     def add(self, name: str, design: Any, ports: Ports) -> None:
         # Each step leaves as much garbage as result, and the next one reuses that memory.
-        with collecting_afterwards():
+        with collector_paused(collect_afterwards=True):
             netlist = _ir.build_netlist(_ir.Fragment.get(design, self), ports=ports, name=name)
-        with collecting_afterwards():
+        with collector_paused(collect_afterwards=True):
             self.modules[name] = self._text(netlist)
             del netlist
 

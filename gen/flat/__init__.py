@@ -9,7 +9,8 @@ from typing import Any
 
 from amaranth.hdl import _ir, _nir
 
-from systolica.gen.emit import Ports, collecting_afterwards
+from systolica.collector import collector_paused
+from systolica.gen.emit import Ports
 from systolica.gen.flat.circuit import Circuit
 from systolica.gen.flat.writer import Writer
 
@@ -19,7 +20,7 @@ def flatten(design: Any, name: str, ports: Ports, clock: str = "clk") -> str:
 
     A combinational loop raises :class:`RecursionError`.
     """
-    with collecting_afterwards():
+    with collector_paused(collect_afterwards=True):
         netlist: Any = _nir.Netlist()
         prepared = _ir.Fragment.get(design, None).prepare(ports, hierarchy=(name,))
         _ir._emit_netlist(netlist, prepared)  # type: ignore[attr-defined]

@@ -5,11 +5,10 @@ of :mod:`systolica.compiler.cost`. Queues, waits, the host port and the banks of
 accumulators are followed as the hardware has them.
 """
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import chain, repeat, takewhile
 
+from systolica.collector import collector_paused
 from systolica.isa import instructions as isa
 from systolica.isa.config import Config
 from systolica.isa.program import DeviceStep, Memory, Program
@@ -21,41 +20,26 @@ from systolica.sim.timing.events import Process, simulate
 from systolica.sim.timing.machine import Machine
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """An estimate keeps a few objects for each instruction, and leaves no garbage until it ends.
-
-    Looking for some takes Python a tenth of the time.
-    """
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 class TimingBackend:
     """The model as a back end. It leaves memory as it is."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
 
-    @_no_collection()
+    @collector_paused()
     def run(self, program: Program, step: DeviceStep, memory: Memory) -> Measurements:
         """Estimate ``step``."""
         return estimate(program.instructions(step), self.config, step.start)
 
 
-@_no_collection()
+@collector_paused()
 def estimate_program(program: Program, config: Config | None = None) -> list[Measurements]:
     """An estimate of each step that the machine runs. ``config`` may have another memory."""
     steps = [step for step in program.steps if isinstance(step, DeviceStep)]
     return [estimate(program.instructions(s), config or program.config, s.start) for s in steps]
 
 
-@_no_collection()
+@collector_paused()
 def estimate(code: Sequence[isa.Instruction], config: Config, start: int = 0) -> Measurements:
     """What the machine would measure of ``code``, which lies at ``start`` in host memory.
 
