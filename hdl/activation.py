@@ -5,12 +5,11 @@ from typing import Any
 from amaranth.hdl import Cat, Module, Signal
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
-from amaranth.utils import exact_log2
 
 from systolica.hdl.activation_datapath import Datapath
 from systolica.hdl.activation_sequencer import VectorSequencer
-from systolica.hdl.activation_step import Sequencer, Stage, result_bytes, step_layout
-from systolica.hdl.pipeline import delay
+from systolica.hdl.activation_step import Sequencer, Stage, result_bytes, step_layout, vector_words
+from systolica.hdl.pipeline import below, delay
 from systolica.hdl.ports import (
     AccumulatorReadSignature,
     BufferReadSignature,
@@ -49,7 +48,7 @@ class ActivationUnit(wiring.Component):
             {
                 "control": In(UnitSignature(Activate, config)),
                 "read": Out(BufferReadSignature(config)),
-                "write": Out(buffer_write_signature(config)),
+                "write": Out(buffer_write_signature(config, config.word_bytes)),
                 "accumulators": Out(AccumulatorReadSignature(config)),
             }
         )
@@ -117,14 +116,16 @@ class ActivationUnit(wiring.Component):
     def _issue(self, m: Module, step: Any, waiting: Any, leaves: Signal) -> Signal:
         """Request the reads of a ``waiting`` step until it ``leaves``. Returns its fault."""
         config, read, rows = self._config, self.read.request, self.accumulators.request
-        words_to_write = Signal(range(result_bytes(config)))
-        due = waiting & ~(step.finish & (words_to_write != 0))
+        # A bit for each word that the last vector has still to write.
+        later_words = range(1, vector_words(config, result_bytes(config)))
+        unwritten = Signal(len(later_words))
+        due = waiting & ~(step.finish & unwritten[:1])
+        m.d.sync += unwritten.eq(unwritten[1:])
         with m.If(leaves & step.finish):
-            m.d.sync += words_to_write.eq((step.result_size - 1)[exact_log2(config.word_bytes) :])
-        with m.Elif(words_to_write != 0):
-            m.d.sync += words_to_write.eq(words_to_write - 1)
+            sizes = (step.result_size > word * config.word_bytes for word in later_words)
+            m.d.sync += unwritten.eq(Cat(sizes))
 
-        bad_row = step.from_accumulators & (step.row >= config.accumulator_rows)
+        bad_row = step.from_accumulators & ~below(step.row, config.accumulator_rows)
         bad_read = step.from_buffer & (step.address + step.size > config.buffer_bytes)
         bad_write = step.finish & (step.destination + step.result_size > config.buffer_bytes)
         refusal = Signal(range(len(Fault)))

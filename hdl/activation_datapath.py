@@ -16,6 +16,7 @@ from systolica.hdl.activation_step import (
     result_bytes,
     settings_layout,
     step_layout,
+    vector_words,
 )
 from systolica.hdl.lane import CONTROLS, SETTINGS, Lane
 from systolica.hdl.pipeline import delay, shared
@@ -91,7 +92,7 @@ class Datapath(wiring.Component):
                 "word": In(word_layout(config)),
                 "row": In(row_layout(config)),
                 "reply": Out(stream.Signature(reply_layout(config), always_ready=True)),
-                "write": Out(buffer_write_signature(config)),
+                "write": Out(buffer_write_signature(config, config.word_bytes)),
                 "done": Out(1),
             }
         )
@@ -151,10 +152,9 @@ class Datapath(wiring.Component):
 
     def _load_tables(self, m: Module, timeline: Timeline, lanes: list[Lane]) -> None:
         """Write the tables in their own stage, so that earlier steps still see the old entries."""
-        (target,) = timeline.at(Stage.TABLE, "target")
-        entries = delay(m, lanes[0].fetched, Stage.TABLE - Stage.COMBINE)
-        loading, address = Signal(), Signal(range(TABLE_WORDS))
-        m.d.comb += loading.eq(target == Target.TABLE)
+        (target,), lag = timeline.at(Stage.COMBINE, "target"), Stage.TABLE - Stage.COMBINE
+        loading = delay(m, target == Target.TABLE, lag, reset=True)
+        entries, address = delay(m, lanes[0].fetched, lag), Signal(range(TABLE_WORDS))
         m.d.sync += address.eq(address + loading)
         for lane in lanes:
             table = lane.table
@@ -170,12 +170,13 @@ class Datapath(wiring.Component):
         kind, last = delay(m, kind, enable=finish), delay(m, last, enable=finish)
         address = Signal(len(write.address), reset_less=True)
         left = Signal(len(size), reset_less=True)
-        piece = Signal(range(result_bytes(self._config)), reset_less=True)
-        more = left > word_bytes
+        words = vector_words(self._config, result_bytes(self._config))
+        piece = Signal(range(words), reset_less=True)
+        more = left > word_bytes if words > 1 else Const(0)
         m.d.sync += self.write.valid.eq(finish | (self.write.valid & more))
         with m.If(finish):
             m.d.sync += [address.eq(destination), left.eq(size), piece.eq(0)]
-        with m.Elif(self.write.valid):
+        with m.Elif(self.write.valid & (words > 1)):
             m.d.sync += [address.eq(address + word_bytes), left.eq(left - word_bytes)]
             m.d.sync += piece.eq(piece + 1)
 

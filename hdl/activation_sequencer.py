@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from amaranth.hdl import Cat, Const, Module, Mux, Signal
+from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value
 from amaranth.utils import ceil_log2, exact_log2
 
 from systolica.hdl.activation_step import TABLE_WORDS, VALUE_BYTES, Sequencer, Target, in_bytes
 from systolica.hdl.loops import Loop, Loops
+from systolica.hdl.pipeline import following
 from systolica.isa.instructions import WHOLE_BYTES, Function, Type
 
 
@@ -52,8 +53,7 @@ class VectorSequencer(Sequencer):
         whole = joins & new.exact & new.whole
         window_starts, window_ends = pool_y.first & pool_x.first, pool_y.last & pool_x.last
         slice_starts = y.first & x.first & window_starts
-        channels = Signal(range(config.lanes + 1))
-        m.d.comb += channels.eq(Mux(slices.last, slices.left, config.lanes))
+        channels = slices.taken
 
         def walk(
             start: Any, kind: Any, steps: dict[Loop, Any], broadcast: Any = 0, whole: Any = 0
@@ -107,7 +107,7 @@ class VectorSequencer(Sequencer):
             step.greatest.eq(i.function == Function.MAX),
             step.restart.eq(window_starts),
             step.offset.eq(Mux(second_term, i.second_offset, i.offset)),
-            step.scale.eq((has_source & window_ends & ~multiply) | has_second),
+            step.scale.eq(has_source | has_second),
             step.product.eq(multiply),
             step.second_term.eq(second_term),
             step.use_bias.eq(i.use_bias & ~second_term),
@@ -144,56 +144,63 @@ class VectorSequencer(Sequencer):
         return m
 
     def _fetch(
-        self, m: Module, fetches: list[Fetch], channels: Signal
+        self, m: Module, fetches: list[Fetch], channels: Value
     ) -> tuple[dict[Fetch, Any], Signal, Signal]:
-        """Make the wanted fetches in turn.
+        """Make the wanted fetches in turn. The last two are the operands, and one is always wanted.
 
         Returns whether each is the current one, whether this step completes it, and whether this
         step completes them all.
         """
         step, word_bytes = self.step.payload, self._config.word_bytes
         offset_bits = exact_log2(word_bytes)
-        served, pending = Signal(len(fetches)), Signal(len(fetches))
-        piece = Signal(range(TABLE_WORDS if self._config.table else VALUE_BYTES))
+        *_, source, second = fetches
+        served, passed, pending = (Signal(len(fetches) - 1) for _ in range(3))
+        count = Signal(range(TABLE_WORDS) if self._config.table else len(step.piece))
+        piece = count[: len(step.piece)]
         complete, turn_ends = Signal(), Signal()
         last_channel = (channels - 1)[: ceil_log2(self._config.lanes)]
         now = {fetch: Signal(name=f"now{index}") for index, fetch in enumerate(fetches)}
         base, offset = Signal.like(step.address), Signal.like(step.address)
-        m.d.comb += pending.eq(Cat(fetch.wanted for fetch in fetches) & ~served)
+        m.d.comb += pending.eq(Cat(fetch.wanted for fetch in fetches[:-1]) & ~served)
         m.d.comb += [step.piece.eq(piece), step.address.eq(base + offset)]
 
         for index, fetch in enumerate(fetches):
-            with (m.Elif if index else m.If)(pending[index]):
+            with m.Else() if fetch is second else (m.Elif if index else m.If)(pending[index]):
                 m.d.comb += [
                     now[fetch].eq(1),
                     base.eq(fetch.address),
                     step.source_type.eq(fetch.type),
                     step.broadcast.eq(fetch.broadcast),
-                    turn_ends.eq(complete & ~pending[index + 1 :].any()),
+                    passed.eq((2 << index) - 1),
                 ]
                 if fetch.target is Target.TABLE:
                     m.d.comb += [
-                        offset.eq(piece.shift_left(exact_log2(VALUE_BYTES))),
+                        offset.eq(count.shift_left(exact_log2(VALUE_BYTES))),
                         step.piece.eq(0),
                         step.size.eq(VALUE_BYTES),
                         step.target.eq(fetch.target),
-                        complete.eq(piece == TABLE_WORDS - 1),
+                        complete.eq(count == TABLE_WORDS - 1),
                     ]
                     continue
                 size = in_bytes(Mux(fetch.broadcast, 1, channels), fetch.type)
                 last_value = in_bytes(Mux(fetch.broadcast, 0, last_channel), fetch.type)
                 rest = size[:offset_bits]
+                if len(piece):
+                    size = Mux(complete & rest.any(), rest, word_bytes)
+                    m.d.comb += complete.eq(piece == last_value.shift_right(offset_bits))
+                else:
+                    m.d.comb += complete.eq(1)
                 m.d.comb += [
                     offset.eq(piece.shift_left(offset_bits)),
-                    step.size.eq(Mux(complete & rest.any(), rest, word_bytes)),
+                    step.size.eq(size),
                     step.target.eq(Mux(complete, fetch.target, Target.NONE)),
-                    complete.eq(piece == last_value.shift_right(offset_bits)),
                 ]
 
+        m.d.comb += turn_ends.eq(complete & (now[second] | (now[source] & ~second.wanted)))
         with m.If(self.step.valid & self.step.ready):
-            m.d.sync += piece.eq(Mux(complete, 0, piece + 1))
+            m.d.sync += count.eq(Mux(complete, 0, count + 1))
             with m.If(complete):
-                m.d.sync += served.eq(Mux(turn_ends, 0, served | Cat(now.values())))
+                m.d.sync += served.eq(Mux(turn_ends, 0, passed))
         return now, complete, turn_ends
 
     def _follow_rows(self, m: Module, turn: Any, slice_ends: Any) -> None:
@@ -207,7 +214,9 @@ class VectorSequencer(Sequencer):
             m.d.sync += [row.eq(first), group.eq(first), part.eq(0)]
         with m.Elif(turn):
             m.d.sync += row.eq(row + 1)
-            with m.If(slice_ends & (part == slices - 1)):
-                m.d.sync += [group.eq(row + 1), part.eq(0)]
-            with m.Elif(slice_ends):
-                m.d.sync += [row.eq(group), part.eq(part + 1)]
+            with m.If(slice_ends):
+                m.d.sync += part.eq(following(part, slices))
+                with m.If(part == slices - 1):
+                    m.d.sync += group.eq(row + 1)
+                with m.Else():
+                    m.d.sync += row.eq(group)

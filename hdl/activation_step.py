@@ -12,7 +12,7 @@ from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from systolica.hdl.ports import command_layout
-from systolica.isa.config import Config
+from systolica.isa.config import Config, ceil_div
 from systolica.isa.instructions import ACCUMULATOR_BITS, TABLE_ENTRIES, WHOLE_BYTES, Activate, Type
 from systolica.isa.registers import Fault
 
@@ -61,6 +61,11 @@ def result_bytes(config: Config) -> int:
     return WHOLE_BYTES if config.wide_operands else VALUE_BYTES
 
 
+def vector_words(config: Config, size: int) -> int:
+    """The accesses to the buffer that a vector takes, whose values have ``size`` bytes."""
+    return ceil_div(config.lanes * size, config.word_bytes)
+
+
 def settings_layout(config: Config, *names: str) -> data.StructLayout:
     """Some of the operands of ``activate``."""
     operands = command_layout(Activate, config).members
@@ -77,7 +82,7 @@ def step_layout(config: Config) -> data.StructLayout:
             "address": address_shape(config),
             "size": range(config.word_bytes + 1),
             "source_type": range(len(Type)),
-            "piece": range(VALUE_BYTES),
+            "piece": range(vector_words(config, VALUE_BYTES)),
             "broadcast": 1,
             "target": range(len(Target)),
             "tag": 2,  # Comes back in the reply, if the target is the sequencer.

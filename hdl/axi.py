@@ -89,10 +89,13 @@ def is_error(resp: Value) -> Value:
     return resp[1]
 
 
-def describe_burst(channel: Any, addr: Value, length: Value, bus_bytes: int) -> list[Any]:
-    """Assignments that put a burst of ``length + 1`` whole beats on ``ar`` or ``aw``."""
+def describe_burst(channel: Any, beat: Value, length: Value, bus_bytes: int) -> list[Any]:
+    """Assignments that put a burst of ``length + 1`` whole beats on ``ar`` or ``aw``.
+
+    Its address is ``beat`` times the bus's width.
+    """
     return [
-        channel.payload.addr.eq(addr),
+        channel.payload.addr.eq(beat.shift_left(exact_log2(bus_bytes))),
         channel.payload.len.eq(length),
         channel.payload.size.eq(exact_log2(bus_bytes)),
         channel.payload.burst.eq(BURST_INCREMENT),

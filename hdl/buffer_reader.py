@@ -40,7 +40,7 @@ class BufferReader(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         m.submodules.reads = reads = SkidStage(self._read)
-        m.submodules.words = words = Queue(self._word, _READS_IN_FLIGHT)
+        m.submodules.words = words = Queue(self._word, _READS_IN_FLIGHT, always_ready=True)
         wiring.connect(m, wiring.flipped(self.i), reads.i)
         wiring.connect(m, words.o, wiring.flipped(self.o))
 

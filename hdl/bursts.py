@@ -19,8 +19,6 @@ from systolica.isa.registers import Fault
 BLOCK_BEATS = 16
 """A burst stays in an aligned block of this many beats. So it crosses no 4 KiB, and suits AXI3."""
 WINDOW_LAYOUT = data.StructLayout({"base": ADDRESS_BITS, "size": ADDRESS_BITS})
-REQUEST_LAYOUT = data.StructLayout({"addr": ADDRESS_BITS, "len": range(BLOCK_BEATS)})
-"""The fields of an AXI address that change from burst to burst."""
 
 
 class PortSignature(wiring.Signature):
@@ -33,6 +31,12 @@ class PortSignature(wiring.Signature):
 
     def __init__(self) -> None:
         super().__init__({"window": Out(WINDOW_LAYOUT), "stop": Out(1), "busy": In(1)})
+
+
+def request_layout(bus_bytes: int) -> data.StructLayout:
+    """What changes from one AXI address to the next: the address in beats, and the length."""
+    beat_bits = ADDRESS_BITS - exact_log2(bus_bytes)
+    return data.StructLayout({"beat": beat_bits, "len": range(BLOCK_BEATS)})
 
 
 def _label(tag_bits: int) -> data.StructLayout:
@@ -75,6 +79,7 @@ class Bursts(wiring.Component):
     """Cut spans into bursts. ``request`` is the bus address and length of the burst on ``o``.
 
     A span that leaves the window yields no burst: it stays, and ``fault`` shows ``out_of_range``.
+    No span has fewer than ``shortest`` bytes.
 
     Latency: 1 cycle. Throughput: 1 burst per cycle.
     """
@@ -85,15 +90,18 @@ class Bursts(wiring.Component):
     request: Any
     fault: Any
 
-    def __init__(self, config: Config, bus_bytes: int, tag_bits: int, out_of_range: Fault) -> None:
-        self._offset_bits = config.address_bits
+    def __init__(
+        self, config: Config, bus_bytes: int, tag_bits: int, out_of_range: Fault, shortest: int = 1
+    ) -> None:
+        self.bus_bytes, self.tag_bits = bus_bytes, tag_bits
+        self._offset_bits, self._shortest = config.address_bits, shortest
         self._lane_bits, self._out_of_range = exact_log2(bus_bytes), out_of_range
         super().__init__(
             {
                 "window": In(WINDOW_LAYOUT),
                 "i": In(stream.Signature(span_layout(tag_bits))),
                 "o": Out(stream.Signature(burst_layout(bus_bytes, tag_bits))),
-                "request": Out(REQUEST_LAYOUT),
+                "request": Out(request_layout(bus_bytes)),
                 "fault": Out(FAULT_LAYOUT),
             }
         )
@@ -114,7 +122,7 @@ class Bursts(wiring.Component):
             burst.end.eq(last_byte),
             burst.label.eq(label),
             burst.label.last.eq(label.last & final),
-            self.request.addr.eq((self.window.base + start)[lane_bits:] << lane_bits),
+            self.request.beat.eq((self.window.base + start)[lane_bits:]),
             self.request.len.eq(last_byte[lane_bits:] - start[lane_bits:block_bits]),
             self.fault.cause.eq(cause),
             self.fault.index.eq(label.index),
@@ -124,12 +132,13 @@ class Bursts(wiring.Component):
         with m.If(transfers(self.i)):
             # The sum keeps its carry, so a span cannot wrap back into the window.
             outside = span.start + span.size > self.window.size
+            one_burst = span.start[:block_bits] + span.size <= 1 << block_bits
             m.d.sync += [
                 self.o.valid.eq(~outside & (span.fault == Fault.NONE)),
                 cause.eq(Mux(outside, self._out_of_range, span.fault)),
                 start.eq(span.start),
                 end.eq(span.start + span.size - 1),
-                final.eq(span.start[:block_bits] + span.size <= 1 << block_bits),
+                final.eq(one_burst if self._shortest <= 1 << block_bits else 0),
                 label.eq(span.label),
             ]
         with m.Elif(transfers(self.o)):

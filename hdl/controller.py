@@ -71,9 +71,15 @@ class WaitingQueue(wiring.Component):
         m = Module()
         # The waits have a queue of their own and are checked ahead, which keeps the comparisons
         # out of the unit's handshake.
-        kind = ShiftQueue if self._depth <= _SHIFT_DEPTH else Queue
-        m.submodules.commands = commands = kind(self._layout, self._depth)
-        m.submodules.waits = waits = kind(self.needs.shape(), self._depth)
+        commands: Queue
+        waits: Queue
+        if self._depth <= _SHIFT_DEPTH:
+            commands = ShiftQueue(self._layout, self._depth)
+            waits = ShiftQueue(self.needs.shape(), self._depth)
+        else:
+            commands = Queue(self._layout, self._depth, always_valid=True)
+            waits = Queue(self.needs.shape(), self._depth, always_ready=True)
+        m.submodules.commands, m.submodules.waits = commands, waits
         wiring.connect(m, wiring.flipped(self.i), commands.i)
         released = Signal(range(self._depth + 1))
         m.d.sync += released.eq(released + transfers(waits.o) - transfers(self.o))
@@ -84,7 +90,7 @@ class WaitingQueue(wiring.Component):
             *handshake(commands.o, self.o, released != 0),
             self.o.payload.eq(commands.o.payload),
             self.waiting.eq((released == 0) & waits.o.valid & ~waits.o.ready),
-            self.empty.eq(commands.level == 0),
+            self.empty.eq(~commands.occupied),
         ]
         return m
 

@@ -83,12 +83,14 @@ class Core(wiring.Component):
         weights = [fetcher.buffer] if self.config.buffer_weights else []
         readers = [matrix.buffer, activation.read, *weights, self.dma_out.buffer]
         writers = [activation.write, self.dma_in.buffer]
-        m.submodules.buffer = buffer = UnifiedBuffer(self.config, len(readers), len(writers))
+        widths = [len(writer.payload.data) for writer in writers]
+        m.submodules.buffer = buffer = UnifiedBuffer(self.config, len(readers), widths)
         for user, port in zip(readers + writers, [*buffer.read, *buffer.write], strict=True):
             wiring.connect(m, user, port)
 
     def _join_memory(self, m: Module) -> None:
-        m.submodules.host_reads = arbiter = ReadArbiter(self.config.host_bus_bytes)
+        bursts = self.fetch.reader.most_bursts + self.dma_in.reader.most_bursts
+        m.submodules.host_reads = arbiter = ReadArbiter(self.config.host_bus_bytes, bursts)
         wiring.connect(m, self.fetch.bus, arbiter.readers[0])
         wiring.connect(m, self.dma_in.bus, arbiter.readers[1])
         for half in arbiter.bus, self.dma_out.bus:

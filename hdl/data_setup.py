@@ -9,7 +9,7 @@ from amaranth.utils import exact_log2
 
 from systolica.hdl.cell import OPERAND
 from systolica.hdl.matrix_sequencer import step_layout, vector_lanes
-from systolica.hdl.pipeline import delay
+from systolica.hdl.pipeline import below, delay, low_ones
 from systolica.hdl.ports import BUFFER_READ_LATENCY, BufferReadSignature
 from systolica.isa.config import Config
 
@@ -48,12 +48,13 @@ class DataSetup(wiring.Component):
         config, step, lanes = self._config, self.step.payload, len(self.vector)
 
         def in_lanes(count: Any) -> Any:
-            clamped = Mux(count < 0, 0, Mux(count > lanes, lanes, count))
-            return clamped[: lanes.bit_length()].as_unsigned()
+            """``count`` in a few bits. All counts from ``lanes`` up mean the same."""
+            bits = lanes.bit_length()
+            return Mux(count[-1], 0, count[:bits] | count[bits:-1].any().replicate(bits))
 
         # Stage 1: the real bytes start at `address`, and fill the lanes from `start` to `end`.
-        line, byte = step.line[:-1], Mux(step.byte < 0, 0, step.byte[:-1])
-        real_line = ~step.blank & (step.line >= 0) & (line < step.y_limit)
+        line, byte = step.line[:-1], Mux(step.byte[-1], 0, step.byte[:-1])
+        real_line = ~step.blank & ~step.line[-1] & (line < step.y_limit)
         wanted = delay(m, self.step.valid & real_line, reset=True)
         address = delay(m, step.source + line + byte)
         start = delay(m, in_lanes(-step.byte))
@@ -64,7 +65,7 @@ class DataSetup(wiring.Component):
         real, size = wanted & (start < end), (end - start)[: len(end)]
         split, words = exact_log2(config.word_bytes), config.buffer_bytes // config.word_bytes
         word, spills = address[split:], address[:split] + size > config.word_bytes
-        outside = (word >= words) | ((word == words - 1) & spills)
+        outside = ~below(word, words) | ((word == words - 1) & spills)
         request = self.buffer.request
         m.d.sync += [
             request.valid.eq(real & ~outside),
@@ -76,7 +77,7 @@ class DataSetup(wiring.Component):
         # Last two stages: the bytes move up past the padding on their left, and become operands.
         wait = BUFFER_READ_LATENCY + 1
         late_start, late_end = delay(m, start, wait), delay(m, Mux(real, end, 0), wait)
-        mask = delay(m, Cat((late_start <= lane) & (late_end > lane) for lane in range(lanes)))
+        mask = delay(m, low_ones(late_end, lanes) & ~low_ones(late_start, lanes))
         shift = late_start[: (lanes - 1).bit_length()]
         unsigned = delay(m, step.unsigned, self.LATENCY - 1)
         zero_point = delay(m, step.zero_point, self.LATENCY - 1)

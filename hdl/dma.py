@@ -10,12 +10,12 @@ from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
-from systolica.hdl import axi, bursts, ports
+from systolica.hdl import axi, ports
 from systolica.hdl.buffer_reader import BufferReader
 from systolica.hdl.bursts import Beats, Bursts, PortSignature
 from systolica.hdl.loops import Loops
-from systolica.hdl.memory_reader import BEATS_IN_FLIGHT, MemoryReader
-from systolica.hdl.pipeline import Queue, delay
+from systolica.hdl.memory_reader import BEATS_IN_FLIGHT, SpanReader
+from systolica.hdl.pipeline import Queue, delay, low_ones
 from systolica.hdl.stage import SkidStage, Stage, handshake, transfers
 from systolica.isa.config import Config
 from systolica.isa.instructions import INDEX_BITS, ReadHostMemory, WriteHostMemory
@@ -71,19 +71,20 @@ class DmaIn(wiring.Component):
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        cutter = Bursts(config, config.host_bus_bytes, _buffer_bits(config), Fault.HOST_RANGE)
+        self.reader = SpanReader(cutter)
         super().__init__(
             {
                 "control": In(ports.UnitSignature(ReadHostMemory, config)),
                 "port": In(PortSignature()),
                 "bus": Out(axi.read_signature(config.host_bus_bytes)),
-                "buffer": Out(ports.buffer_write_signature(config)),
+                "buffer": Out(ports.buffer_write_signature(config, config.host_bus_bytes)),
             }
         )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        config, control, bus_bytes = self._config, self.control, self._config.host_bus_bytes
-        reader = MemoryReader(config, bus_bytes, _buffer_bits(config), Fault.HOST_RANGE)
+        config, control, reader = self._config, self.control, self.reader
         writes = SkidStage(data.StructLayout({"write": self.buffer.payload.shape(), "last": 1}))
         m.submodules.reader, m.submodules.writes = reader, writes
         wiring.connect(m, wiring.flipped(self.port), reader.port)
@@ -92,7 +93,7 @@ class DmaIn(wiring.Component):
         reader.report(m, control.fault)
 
         beat, write = reader.beats.payload, writes.i.payload.write
-        lane = beat.place.start[: exact_log2(bus_bytes)]
+        lane = beat.place.start[: exact_log2(config.host_bus_bytes)]
         m.d.comb += [
             *handshake(reader.beats, writes.i),
             write.address.eq(_buffer_address(beat.place)),
@@ -140,7 +141,7 @@ class DmaOut(wiring.Component):
         ending = data.StructLayout({"index": INDEX_BITS, "last": 1})
         cutter = Bursts(config, bus_bytes, _buffer_bits(config), Fault.HOST_RANGE)
         m.submodules.cutter = cutter
-        m.submodules.addresses = addresses = Queue(bursts.REQUEST_LAYOUT, _ADDRESSES_AHEAD)
+        m.submodules.addresses = addresses = Queue(cutter.request.shape(), _ADDRESSES_AHEAD)
         m.submodules.filling = filling = Queue(cutter.o.payload.shape(), 2)
         m.submodules.unanswered = unanswered = Queue(ending, BEATS_IN_FLIGHT, buffered=True)
         _walk_runs(m, config, control.command, cutter.i)
@@ -158,8 +159,8 @@ class DmaOut(wiring.Component):
             unanswered.i.payload.index.eq(label.index),
             unanswered.i.payload.last.eq(label.last),
             *handshake(addresses.o, self.bus.aw),
-            *axi.describe_burst(self.bus.aw, request.addr, request.len, bus_bytes),
-            self.port.busy.eq(unanswered.level != 0),
+            *axi.describe_burst(self.bus.aw, request.beat, request.len, bus_bytes),
+            self.port.busy.eq(unanswered.occupied),
             control.active.eq(cutter.i.valid | cutter.o.valid | self.port.busy),
         ]
 
@@ -188,7 +189,7 @@ class DmaOut(wiring.Component):
         wanted = Signal(bus_bytes)
         kept = word.data.as_value() & Cat(bit.replicate(8) for bit in wanted)
         m.d.comb += [
-            wanted.eq(Cat(word.size > byte for byte in range(bus_bytes))),
+            wanted.eq(low_ones(word.size, bus_bytes)),
             *handshake(beats.o, reader.i),
             read.address.eq(_buffer_address(beat)),
             read.size.eq(beat.size),

@@ -9,9 +9,10 @@ from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
 from systolica.hdl import axi
-from systolica.hdl.bursts import PortSignature
+from systolica.hdl.bursts import Bursts, PortSignature
 from systolica.hdl.memory_reader import MemoryReader
-from systolica.hdl.stage import SkidStage
+from systolica.hdl.pipeline import below
+from systolica.hdl.stage import SkidStage, handshake
 from systolica.isa import encoding
 from systolica.isa.config import ADDRESS_BITS, Config
 from systolica.isa.instructions import INSTRUCTIONS, WAIT_BITS, Instruction, Unit
@@ -54,6 +55,8 @@ class Fetch(wiring.Component):
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        cutter = Bursts(config, config.host_bus_bytes, 0, Fault.HOST_RANGE)
+        self.reader = MemoryReader(cutter, spans=1)
         super().__init__(
             {
                 "program": In(PROGRAM_LAYOUT),
@@ -66,7 +69,7 @@ class Fetch(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         bus_bytes = self._config.host_bus_bytes
-        m.submodules.reader = reader = MemoryReader(self._config, bus_bytes, 0, Fault.HOST_RANGE)
+        m.submodules.reader = reader = self.reader
         wiring.connect(m, wiring.flipped(self.port), reader.port)
         wiring.connect(m, reader.bus, wiring.flipped(self.bus))
 
@@ -83,9 +86,15 @@ class Fetch(wiring.Component):
         return m
 
     def _gather(self, m: Module, reader: MemoryReader, ended: Value) -> None:
-        m.submodules.beats = beats = SkidStage(reader.beats.payload.shape())
-        wiring.connect(m, reader.beats, beats.i)
-        config, out, beat = self._config, self.instructions, beats.o
+        config, out = self._config, self.instructions
+        fields = {"data": 8 * config.host_bus_bytes, "cut_short": 1}
+        m.submodules.beats = beats = SkidStage(data.StructLayout(fields))
+        beat, ragged = beats.o, self.program.size[: exact_log2(config.host_bus_bytes)].any()
+        m.d.comb += [
+            *handshake(reader.beats, beats.i),
+            beats.i.payload.data.eq(reader.beats.payload.data),
+            beats.i.payload.cut_short.eq(reader.final & ragged),
+        ]
         lengths = {k: encoding.size(k, config) // config.host_bus_bytes for k in INSTRUCTIONS}
         beat_bits, most = len(beat.payload.data), max(lengths.values())
         slots = [Signal(beat_bits, reset_less=True, name=f"slot_{n}") for n in range(most)]
@@ -110,8 +119,7 @@ class Fetch(wiring.Component):
                 for number, slot in enumerate(slots):
                     with m.If(position == number):
                         m.d.sync += slot.eq(beat.payload.data)
-                cut_short = beat.payload.place.size != config.host_bus_bytes
-                with m.If(cut_short | (ends_instruction & ~legal)):
+                with m.If(beat.payload.cut_short | (ends_instruction & ~legal)):
                     m.d.sync += fault.eq(Fault.ILLEGAL_INSTRUCTION)
             with m.Elif(reader.error):
                 m.d.sync += fault.eq(Fault.BUS_ERROR)
@@ -139,6 +147,6 @@ def _conditions(kind: type[Instruction], config: Config, word: Value) -> Iterato
         if field.legal[0] == least + 1:
             yield value != least
         elif field.legal[0] > least:
-            yield value >= field.legal[0]
+            yield ~below(value, field.legal[0])
         if field.legal[-1] < least + (1 << field.bits) - 1:
-            yield value <= field.legal[-1]
+            yield below(value, field.legal[-1] + 1)

@@ -164,7 +164,7 @@ class Lane(wiring.Component):
 
         step = self.at(Stage.CLAMP)
         too_low = Mux(overflow, negative, rounded < step.minimum)
-        too_high = Mux(overflow, ~negative, rounded > step.maximum)
+        too_high = overflow | (rounded > step.maximum)
         clamped = Signal(VALUE, reset_less=True)
         with m.If(step.finish):
             m.d.sync += clamped.eq(Mux(too_low, step.minimum, Mux(too_high, step.maximum, rounded)))

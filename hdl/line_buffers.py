@@ -23,7 +23,8 @@ class LineBuffers(wiring.Component):
     circular memory serves all columns and all lines.
 
     ``pixels`` may change ``SETTLE`` cycles before the last sample of the old length comes out and
-    the first of the new length goes in. Throughput: 1 vector per cycle.
+    the first of the new length goes in. While no window is in the array it may be anything, even
+    more than the memory holds. Throughput: 1 vector per cycle.
     """
 
     SETTLE = 2

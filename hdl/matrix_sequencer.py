@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth.hdl import Cat, Module, Mux, Signal, signed, unsigned
+from amaranth.hdl import Cat, Module, Mux, Signal, Value, signed
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import ceil_log2
@@ -11,8 +11,9 @@ from systolica.hdl.array import window_rows
 from systolica.hdl.cell import OPERAND
 from systolica.hdl.line_buffers import has_line_buffers
 from systolica.hdl.loops import Loops
+from systolica.hdl.pipeline import below
 from systolica.hdl.ports import command_layout
-from systolica.isa.config import Config
+from systolica.isa.config import WINDOW_TAPS, Config
 from systolica.isa.instructions import INDEX_BITS, MatrixMultiply
 from systolica.isa.operands import COUNT_BITS
 
@@ -53,8 +54,9 @@ class MatrixSequencer(wiring.Component):
     """Turn each ``command`` into steps, and take a ``tile`` for each pass over the input.
 
     A step is offered for one cycle, and a pass has no bubbles. ``line_pixels`` is the length of
-    the line buffers: a command that changes it waits for ``drain`` cycles after the last step that
-    used them. ``illegal`` is high if the line of the command in ``step`` is too long for them.
+    the line buffers. They are free ``drain`` cycles after the last step that used them, and then
+    take the width of whatever command is next. One that needs another length waits for that.
+    ``illegal`` is high if the line of the command in ``step`` is too long for them.
     ``starved`` is high when there is no tile to go on with, and ``preparing`` when a command is
     about to start.
 
@@ -90,17 +92,18 @@ class MatrixSequencer(wiring.Component):
         # The next command waits here, with the size of the input that its window sweeps.
         given, waiting = self.command.payload, Signal()
         command = Signal(given.shape(), reset_less=True)
-        height = Signal(COUNT_BITS + self._config.depthwise, reset_less=True)
-        width = Signal.like(height)
+        # More results than the accumulators have rows are a fault, however many more.
+        most = max(self._config.accumulator_rows, self._config.line_pixels)
+        sizes = (
+            _capped(given.height, most, self._overhang(given, given.window_height)),
+            _capped(given.width, most, self._overhang(given, given.window_width)),
+        )
+        height, width = (Signal(len(size), reset_less=True) for size in sizes)
         m.d.comb += self.command.ready.eq(~waiting)
         with m.If(~waiting):
             m.d.sync += waiting.eq(self.command.valid)
             with m.If(self.command.valid):
-                m.d.sync += [
-                    command.eq(given),
-                    height.eq(given.height + self._overhang(given, given.window_height)),
-                    width.eq(given.width + self._overhang(given, given.window_width)),
-                ]
+                m.d.sync += [command.eq(given), Cat(height, width).eq(Cat(sizes))]
         with m.Elif(loops.start.valid & loops.start.ready):
             m.d.sync += waiting.eq(0)
 
@@ -124,7 +127,7 @@ class MatrixSequencer(wiring.Component):
 
     def _nest(self, m: Module, loops: Loops, i: Any, height: Signal, width: Signal) -> None:
         config, step = self._config, self.step.payload
-        group = loops.loop(i.groups)
+        group = loops.loop(_capped(i.groups, config.accumulator_rows))
         ky = loops.loop(i.kernel_height)
         kx = loops.loop(i.kernel_width)
         k = loops.loop(Mux(i.depthwise, 1, i.depth), stride=config.rows)
@@ -132,14 +135,15 @@ class MatrixSequencer(wiring.Component):
         x = loops.loop(width)
         # Without the feature, `depthwise` has no bits, and nor would its inverse.
         wide = i.wide & (i.depthwise == 0) if config.wide_operands else 0
-        half = loops.loop(1 + wide) if config.wide_operands else x
+        half = loops.loop(Mux(wide, 2, 1), most=2) if config.wide_operands else x
 
         # Steps go forward, so an offset that overflows is past its limit for good.
-        line = loops.offset(step.line.shape(), -i.pad_top, {ky: i.kernel_y_step, y: i.y_step})
+        steps = {ky: i.kernel_y_step, y: i.y_step}
+        line = loops.offset(step.line.shape(), -i.pad_top, steps, lasting=True)
         steps = {group: i.group_step, kx: i.kernel_x_step, k: config.rows, x: i.x_step}
         if config.wide_operands:
             steps |= {k: Mux(wide, 2 * config.rows, config.rows), half: config.rows}
-        byte = loops.offset(step.byte.shape(), -i.pad_left, steps)
+        byte = loops.offset(step.byte.shape(), -i.pad_left, steps, lasting=True)
         starts_tile = y.first & x.first & half.first
         first_tile = ky.first & kx.first & k.first
         for name in ("source", "x_limit", "y_limit", "unsigned", "zero_point", "accumulator"):
@@ -149,7 +153,7 @@ class MatrixSequencer(wiring.Component):
             step.line.eq(line.value),
             step.byte.eq(byte.value),
             step.blank.eq(line.overflow | byte.overflow),
-            step.lanes.eq(Mux(k.last, k.left, config.rows)),
+            step.lanes.eq(k.taken),
             step.result.eq(1),
             step.add.eq(loops.hold(i.accumulate) | ~first_tile),
             step.starts_tile.eq(starts_tile),
@@ -160,7 +164,7 @@ class MatrixSequencer(wiring.Component):
         if config.wide_operands:
             m.d.comb += step.skip.eq(loops.hold(i.skip))
             # The two steps of a pixel each read half of its bytes.
-            size = Mux(k.last, k.left[: config.rows.bit_length()], config.rows) << 1
+            size = k.taken.shift_left(1)
             first, second = Mux(size > config.rows, config.rows, size), size - config.rows
             with m.If(loops.hold(wide)):
                 m.d.comb += [
@@ -172,17 +176,18 @@ class MatrixSequencer(wiring.Component):
         if not config.depthwise:
             return
 
-        channels = loops.offset(unsigned(COUNT_BITS), i.depth, {group: -config.cols})
+        depth = _capped(i.depth, config.accumulator_rows * config.cols)[:COUNT_BITS]
+        channels = loops.offset(depth.shape(), depth, {group: -config.cols}, lasting=True)
         # A result belongs to the sample under its window's bottom left corner.
         overhang = self._overhang(i, i.window_height)
-        lines_missing = loops.offset(overhang.shape(), overhang, {y: -1})
+        lines_missing = loops.offset(overhang.shape(), overhang, {y: -1}, lasting=True)
         low_enough = lines_missing.overflow | (lines_missing.value == 0)
         taps = (
-            (i.window_height > down) & (i.window_width > across)
+            _exceeds(i.window_height, down) & _exceeds(i.window_width, across)
             for down in range(config.window_height)
             for across in range(config.window_width)
         )
-        lanes = Mux(channels.value < config.cols, channels.value, config.cols)
+        lanes = Mux(below(channels.value, config.cols), channels.value, config.cols)
         with m.If(loops.hold(i.depthwise)):
             m.d.comb += [
                 step.depthwise.eq(1),
@@ -195,7 +200,7 @@ class MatrixSequencer(wiring.Component):
         """Whether the line buffers have, or can now take, the length that the command needs."""
         if not has_line_buffers(self._config):
             return 1
-        needs_lines = i.depthwise & (i.window_height > 1)
+        needs_lines = i.depthwise & _exceeds(i.window_height, 1)
         in_use = loops.step.valid & loops.hold(needs_lines)
         draining = Signal(range(self._drain + 1))
         with m.If(in_use):
@@ -204,8 +209,20 @@ class MatrixSequencer(wiring.Component):
             m.d.sync += draining.eq(draining - 1)
 
         free = ~in_use & (draining == 0)
-        too_long = width > self._config.line_pixels
-        m.d.comb += self.illegal.eq(in_use & loops.hold(too_long))
-        with m.If(waiting & needs_lines & free & ~too_long):
+        m.d.comb += self.illegal.eq(in_use & loops.hold(width > self._config.line_pixels))
+        with m.If(waiting & free):
             m.d.sync += self.line_pixels.eq(width)
         return ~needs_lines | (width == self.line_pixels) | free
+
+
+def _exceeds(taps: Value, number: int) -> Any:
+    """Whether a window has more than ``number`` taps along an axis. It has at least one."""
+    return ~below(taps, number + 1) if number else Value.cast(1)
+
+
+def _capped(count: Value, most: int, more: Any = 0) -> Value:
+    """``count + more`` in fewer bits. A count above ``most`` stays above it."""
+    bits = (most + WINDOW_TAPS).bit_length()
+    total = count[:bits] + more
+    capped: Value = Cat(total[:bits], total[bits:].any() | count[bits:].any())
+    return capped

@@ -22,7 +22,7 @@ from systolica.hdl.array import SystolicArray
 from systolica.hdl.data_setup import DataSetup
 from systolica.hdl.line_buffers import LineBuffers, has_line_buffers
 from systolica.hdl.matrix_sequencer import MatrixSequencer
-from systolica.hdl.pipeline import delay
+from systolica.hdl.pipeline import below, delay
 from systolica.hdl.planes import skew_planes
 from systolica.hdl.ports import (
     AccumulatorReadSignature,
@@ -170,8 +170,8 @@ class MatrixUnit(wiring.Component):
         result = delay(m, issuing & step.result, reset=True)
         update: Any = Signal(update_layout(self._config))
         m.d.comb += [
-            update.valid.eq(result & (row < rows)),
+            update.valid.eq(result & below(row, rows)),
             update.add.eq(delay(m, step.add)),
             update.row.eq(row),
         ]
-        return update, result & (row >= rows)
+        return update, result & ~below(row, rows)

@@ -24,7 +24,8 @@ def recode(multiplier: Value) -> Value:
     """A signed multiplier as the digits, in base 4, that :func:`adder_tree` takes.
 
     Digits from -1 to 2 need no multiple of 3. Each is stored plus 1, in two bits, so one look-up
-    table gives a bit of its partial product. The top digit is stored as it is: from -2 to 2.
+    table gives a bit of its partial product. The top digit is stored as it is: from -2 to 2, or
+    from -1 to 1 if the multiplier's width is odd.
     """
     lower_digits = (len(multiplier) - 1) // 2
     return multiplier + sum(4**digit for digit in range(lower_digits))
@@ -37,7 +38,7 @@ def adder_tree(value: Value, digits: Value) -> tuple[Value, Value]:
     next adder. The low bits of each sum bypass that adder, which also keeps synthesis from merging
     the adders into one of many operands, in twice the logic.
     """
-    count = len(digits) // 2
+    count, doubled = len(digits) // 2, value.shift_left(1)
 
     def partial(low: int, high: int) -> tuple[Value, Value]:
         """``value`` times the digits from ``low`` up to ``high``."""
@@ -47,13 +48,13 @@ def adder_tree(value: Value, digits: Value) -> tuple[Value, Value]:
             total = add(lower.shift_right(2 * half), upper, carry)
             bits = len(value) + 2 * (high - low)
             return Cat(lower[: 2 * half], total)[:bits].as_signed(), lacking
-        excess = int(high < count)
-        stored = digits.word_select(low, 2) if excess else digits.shift_right(2 * low)
-        multiples = {1: value, 2: value.shift_left(1), -1: ~value, -2: ~value.shift_left(1)}
-        product = Value.cast(0)
-        for digit, multiple in multiples.items():
-            product = Mux(stored == digit + excess, multiple, product)
-        return product, stored < excess
+        if high < count:
+            odd, upper_half = digits.word_select(low, 2)
+            product = Mux(upper_half, Mux(odd, doubled, value), Mux(odd, 0, ~value))
+            return product, ~(odd | upper_half)
+        odd, *middle, negative = digits[2 * low :]
+        even = Mux(middle[0], Mux(negative, ~doubled, doubled), 0) if middle else 0
+        return Mux(odd, Mux(negative, ~value, value), even), negative
 
     return partial(0, count)
 

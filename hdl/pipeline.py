@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth.hdl import Module, Mux, Shape, Signal
+from amaranth.hdl import Cat, Const, Module, Mux, Shape, Signal, Value
 from amaranth.lib import memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -45,17 +45,38 @@ def ram(shape: Any, depth: int) -> Any:
     return memory.Memory(shape=shape, depth=depth, init=[], attrs={NO_COLLISIONS: "1"})
 
 
+def below(value: Any, limit: int) -> Value:
+    """``value < limit``, from only the bits that can tell."""
+    zeros = max((limit & -limit).bit_length() - 1, 0)
+    less: Value = Value.cast(value).shift_right(zeros) < limit >> zeros
+    return less
+
+
+def low_ones(count: Any, bits: int) -> Value:
+    """A mask of ``bits`` bits, of which the lowest ``count`` are set."""
+    mask: Value = ~(Const(-1, bits) << count)[:bits]
+    return mask
+
+
+def following(count: Value, modulus: int) -> Value:
+    """``count + 1``, modulo ``modulus``. A power of two is left to the register to truncate."""
+    return Mux(count == modulus - 1, 0, count + 1) if modulus & (modulus - 1) else count + 1
+
+
 def tally(m: Module, modulus: int, event: Any) -> Signal:
     """The events so far, modulo ``modulus``."""
     events = Signal(range(modulus))
-    wraps = events == modulus - 1 if modulus & (modulus - 1) else 0
     with m.If(event):
-        m.d.sync += events.eq(Mux(wraps, 0, events + 1))
+        m.d.sync += events.eq(following(events, modulus))
     return events
 
 
 class Queue(wiring.Component):
     """A first-in, first-out queue of ``depth`` payloads, of which it holds ``level``.
+
+    It is ``occupied`` while it holds any. A user that keeps count by other means does without a
+    handshake, and its logic: ``always_ready`` promises that the queue never overflows, and
+    ``always_valid`` that nothing is taken from it before it is there.
 
     Latency: 1 cycle, in LUT RAM; 2 if ``buffered``, which suits block RAM. Throughput: 1 per cycle
     from a depth of 2, or 3 if buffered. Both sides' handshakes are registers.
@@ -64,11 +85,26 @@ class Queue(wiring.Component):
     i: stream.Interface
     o: stream.Interface
     level: Signal
+    occupied: Signal
 
-    def __init__(self, layout: Any, depth: int, *, buffered: bool = False) -> None:
+    def __init__(
+        self,
+        layout: Any,
+        depth: int,
+        *,
+        buffered: bool = False,
+        always_ready: bool = False,
+        always_valid: bool = False,
+    ) -> None:
         self._depth, self._buffered = depth, buffered
-        items = stream.Signature(layout)
-        super().__init__({"i": In(items), "o": Out(items), "level": Out(range(depth + 1))})
+        super().__init__(
+            {
+                "i": In(stream.Signature(layout, always_ready=always_ready)),
+                "o": Out(stream.Signature(layout, always_valid=always_valid)),
+                "level": Out(range(depth + 1)),
+                "occupied": Out(1),
+            }
+        )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -78,25 +114,28 @@ class Queue(wiring.Component):
             store.read_port(domain="sync" if self._buffered else "comb"),
         )
         push, pop = transfers(self.i), transfers(self.o)
-        full, occupied = Signal(), Signal()
+        # The flags tell a full queue from an empty one, so the level's low bits say the rest.
+        full, count = Signal(), self.level[: len(write.addr)]
         # The handshakes come late in the cycle, so they only choose between finished results.
         with m.If(push & ~pop):
-            m.d.sync += [self.level.eq(self.level + 1), occupied.eq(1)]
-            m.d.sync += full.eq(self.level == self._depth - 1)
+            m.d.sync += [self.level.eq(self.level + 1), self.occupied.eq(1)]
+            m.d.sync += full.eq(count == self._depth - 1)
         with m.Elif(pop & ~push):
-            m.d.sync += [self.level.eq(self.level - 1), occupied.eq(self.level != 1), full.eq(0)]
+            m.d.sync += [self.level.eq(self.level - 1), self.occupied.eq(count != 1), full.eq(0)]
 
+        reading, valid = pop, self.occupied
         if self._buffered:
             # The read port's register holds the first payload.
-            advance = ~self.o.valid | self.o.ready
-            reading = advance & Mux(self.o.valid, self.level != 1, occupied)
+            valid = Signal()
+            advance = ~valid | self.o.ready
+            reading = advance & Mux(valid, count != 1, self.occupied)
             m.d.comb += read.en.eq(reading)
-            m.d.sync += self.o.valid.eq(reading | ~advance)
-        else:
-            reading = pop
-            m.d.comb += self.o.valid.eq(occupied)
+            m.d.sync += valid.eq(reading | ~advance)
+        if not self.i.signature.always_ready:
+            m.d.comb += self.i.ready.eq(~full)
+        if not self.o.signature.always_valid:
+            m.d.comb += self.o.valid.eq(valid)
         m.d.comb += [
-            self.i.ready.eq(~full),
             write.en.eq(push),
             write.addr.eq(tally(m, self._depth, push)),
             write.data.eq(self.i.payload),
@@ -112,15 +151,19 @@ class ShiftQueue(Queue):
     Latency: ``depth`` cycles. Throughput: 1 in 2 cycles.
     """
 
+    def __init__(self, layout: Any, depth: int) -> None:
+        super().__init__(layout, depth)
+
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        source = self.i
+        source, held = self.i, []
         for place in range(self._depth):
             register: Any = self.o.signature.create(path=(f"place{place}",))
             m.d.comb += source.ready.eq(~register.valid)
             m.d.comb += register.payload.eq(delay(m, source.payload, enable=source.ready))
             m.d.sync += register.valid.eq(Mux(register.valid, ~register.ready, source.valid))
             source = register
+            held.append(register.valid)
         wiring.connect(m, source, wiring.flipped(self.o))
-        m.d.sync += self.level.eq(self.level + transfers(self.i) - transfers(self.o))
+        m.d.comb += [self.level.eq(sum(held)), self.occupied.eq(Cat(held).any())]
         return m

@@ -88,14 +88,17 @@ class BufferReadSignature(wiring.Signature):
         )
 
 
-def buffer_write_signature(config: Config) -> stream.Signature:
-    """Writes to the Unified Buffer: ``data[i]`` goes to ``address + i``, for ``i < size``."""
+def buffer_write_signature(config: Config, width: int) -> stream.Signature:
+    """Writes to the Unified Buffer: ``data[i]`` goes to ``address + i``, for ``i < size``.
+
+    The port has ``width`` bytes: a power of two, and at most a word.
+    """
     return stream.Signature(
         data.StructLayout(
             {
                 "address": range(config.buffer_bytes),
-                "size": range(config.word_bytes + 1),
-                "data": word_layout(config),
+                "size": range(width + 1),
+                "data": data.ArrayLayout(unsigned(8), width),
             }
         )
     )

@@ -51,8 +51,10 @@ class Reciprocal(wiring.Component):
         turn = self.total.valid
         for bit in reversed(range(len(zeros))):
             turn = delay(m, turn, reset=True)
+            # The later shifts cannot bring the bits below `low` into the denominator.
+            low = max(TOTAL_BITS - FRACTION_BITS - (1 << bit) + 1, 0)
             with m.If(turn & (total[-(1 << bit) :] == 0)):
-                m.d.sync += [total.eq(total.shift_left(1 << bit)), zeros[bit].eq(1)]
+                m.d.sync += [total[low:].eq(total.shift_left(1 << bit)[low:]), zeros[bit].eq(1)]
         m.d.comb += self.length.eq(delay(m, Mux(total[-1], TOTAL_BITS - zeros, 0)))
         denominator = total[-FRACTION_BITS:] | 1 << (FRACTION_BITS - 1)
 

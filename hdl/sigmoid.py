@@ -22,7 +22,8 @@ QUARTER_BITS = Q15 - 2
 FACTORS = 6
 """Bits of a count of quarters that leave something of the exponential: exp(-16) rounds to 0."""
 VALUES_AHEAD = 32
-"""Values that are fetched before the first is written: enough to fill the pipeline."""
+"""More values than can be on their way from a step to the queue of results. A step that finds a
+result there writes it, so no more than these are ever fetched and not yet written."""
 
 
 def _fixed(real: float, integer_bits: int = 0) -> int:
@@ -87,7 +88,7 @@ class Sigmoid(wiring.Component):
         # The estimate is at least 1, less rounding, and 2 only where the exponential is 0.
         estimate = p["estimate"]
         scaled = Mux(self.tanh, (estimate - _fixed(1, INTEGER_BITS)) << 2, estimate << 1)
-        positive = Mux(estimate >= _fixed(2, INTEGER_BITS), GREATEST, scaled)
+        positive = Mux(estimate[-1], GREATEST, scaled)
         mirrored = Mux(p["negative"], Mux(self.tanh, 0, GREATEST) - positive, positive)
         result = Mux(p["zero"], Mux(self.tanh, 0, _fixed(1 / 2)), mirrored)
         p.advance("estimate", "negative", "zero", result=result)
@@ -114,21 +115,23 @@ class Sigmoid(wiring.Component):
         tail = (_times(p["higher"], _fixed(1 / 3)) + p["square"] + 1) >> 1
         p.advance("higher", "square", x=p["x"] + tail)
         centre = _fixed(math.exp(-1 / 8))
-        series = centre + _times(p["x"], centre)
-        p.advance("x", "tiny", exp=Mux(p["tiny"], 0, Mux(series > GREATEST, GREATEST, series)))
+        # No argument takes the series past `GREATEST`, so it needs no saturation.
+        series = (centre + _times(p["x"], centre))[:Q15]
+        p.advance("x", "tiny", exp=Mux(p["tiny"], 0, series))
         for bit in range(FACTORS):
-            scaled = _times(p["exp"], _fixed(math.exp(-(2**bit) / 4)))
+            scaled = _times(p["exp"], _fixed(math.exp(-(2**bit) / 4)))[:Q15]
             p.advance(exp=Mux(p["quarters"][0], scaled, p["exp"]), quarters=p["quarters"][1:])
 
     def _twice_reciprocal(self, p: _Stages) -> None:
         """From ``exp`` to the ``estimate`` of ``1/half``, where ``half = (1 + exp)/2``."""
         half = Cat(p["exp"][1:Q15], 1)
         slope = _times(half, _fixed(-32 / 17, INTEGER_BITS))
-        p.advance("exp", "quarters", half=half, estimate=_fixed(48 / 17, INTEGER_BITS) + slope)
+        estimate = _fixed(48 / 17, INTEGER_BITS) + slope
+        p.advance("exp", "quarters", half=half, estimate=estimate[:Q15])
         for _ in range(NEWTON_STEPS):
             p.advance(error=_fixed(1, INTEGER_BITS) - _times(p["half"], p["estimate"]))
             correction = _times(p["estimate"], p["error"]) << INTEGER_BITS
-            p.advance("error", estimate=p["estimate"] + correction)
+            p.advance("error", estimate=(p["estimate"] + correction)[:Q15])
 
 
 class SigmoidSequencer(Sequencer):
@@ -144,7 +147,7 @@ class SigmoidSequencer(Sequencer):
         new, step = self.command.payload, self.step.payload
 
         def walk(name: str, start: Any, y_step: Any, x_step: Any, size: Any) -> tuple[Loops, Any]:
-            m.submodules[name] = loops = Loops()
+            m.submodules[name] = loops = Loops(gapless=False)
             m.d.comb += loops.start.valid.eq(self.command.valid)
             y, x, channel = loops.loop(new.height), loops.loop(new.width), loops.loop(new.channels)
             address = loops.offset(start.shape(), start, {y: y_step, x: x_step, channel: size})
@@ -158,10 +161,8 @@ class SigmoidSequencer(Sequencer):
             m.d.comb += self.fault.eq(Fault.ILLEGAL_INSTRUCTION)
 
         m.submodules.sigmoid = sigmoid = Sigmoid()
-        m.submodules.results = results = Queue(NUMBER, VALUES_AHEAD)
-        ahead = Signal(range(VALUES_AHEAD + 1))
-        fetching, writing = inputs.step.valid & (ahead != VALUES_AHEAD), results.o.valid
-        m.d.sync += ahead.eq(ahead + inputs.step.ready - outputs.step.ready)
+        m.submodules.results = results = Queue(NUMBER, VALUES_AHEAD, always_ready=True)
+        fetching, writing = inputs.step.valid, results.o.valid
         m.d.comb += [
             sigmoid.tanh.eq(i.function == Function.TANH),
             sigmoid.integer_bits.eq(i.integer_bits),
@@ -170,7 +171,7 @@ class SigmoidSequencer(Sequencer):
             results.i.valid.eq(sigmoid.o.valid),
             results.i.payload.eq(sigmoid.o.payload),
             results.o.ready.eq(self.step.ready),
-            inputs.step.ready.eq(self.step.ready & fetching),
+            inputs.step.ready.eq(self.step.ready),
             outputs.step.ready.eq(self.step.ready & writing),
             self.step.valid.eq(fetching | writing),
             step.from_buffer.eq(fetching),
@@ -178,7 +179,9 @@ class SigmoidSequencer(Sequencer):
             step.size.eq(Type.INT16.size),
             step.source_type.eq(Type.INT16),
             step.target.eq(Mux(fetching, Target.SEQUENCER, Target.NONE)),
-            Cat(step.scale, step.finish).eq(writing.replicate(2)),
+            # A four-state simulator needs a known value in the pool, even to multiply it by zero.
+            Cat(step.pool, step.scale, step.finish).eq(writing.replicate(3)),
+            step.restart.eq(1),
             step.constant.eq(results.o.payload),
             step.shift.eq(i.shift),
             step.rounding.eq(i.rounding),

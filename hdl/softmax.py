@@ -59,7 +59,7 @@ class SoftmaxSequencer(Sequencer):
         with m.If(outputs.step.valid):
             self._check(m, i)
 
-        m.submodules.chunks = chunks = Queue(CHUNK, CHUNKS_AHEAD)
+        m.submodules.chunks = chunks = Queue(CHUNK, CHUNKS_AHEAD, always_ready=True)
         m.submodules.reciprocal = reciprocal = Reciprocal()
         self._receive(m, i, chunks.i, reciprocal)
         lookups = self._scan(m, chunks.o)
@@ -125,7 +125,7 @@ class SoftmaxSequencer(Sequencer):
                 self.step.valid.eq(1),
                 inputs.step.ready.eq(self.step.ready),
                 step.address.eq(Cat(address.value, address.overflow)),
-                step.size.eq(Mux(chunk.last, chunk.left, VALUE_BYTES)),
+                step.size.eq(chunk.taken),
                 step.target.eq(Target.SEQUENCER),
                 TAG(step.tag).final.eq(chunk.last),
             ]

@@ -5,7 +5,6 @@ from typing import Any
 from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib import data, memory, stream, wiring
 from amaranth.lib.wiring import In, Out
-from amaranth.utils import ceil_log2
 
 from systolica.hdl.stage import Stage, transfers
 
@@ -37,13 +36,13 @@ class Transposer(wiring.Component):
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
-        bits, bank_bits = self._bits, ceil_log2(max(self._rows, self._cols))
+        bits, banks = self._bits, max(self._rows, self._cols)
         m.submodules.result = result = Stage(self.o.payload.shape())
         wiring.connect(m, result.o, wiring.flipped(self.o))
 
         # Bit `half` of each is about the tile in that half of the banks.
         full, last = Signal(2), Signal(2, reset_less=True)
-        filling, column = Signal(), Signal(bank_bits)
+        filling, column = Signal(), Signal(range(self._cols))
         m.d.comb += self.i.ready.eq(~full.bit_select(filling, 1))
         with m.If(transfers(self.i)):
             m.d.sync += column.eq(column + 1)
@@ -51,8 +50,8 @@ class Transposer(wiring.Component):
                 m.d.sync += [column.eq(0), filling.eq(~filling), full.bit_select(filling, 1).eq(1)]
                 m.d.sync += last.bit_select(filling, 1).eq(self.i.payload.last)
 
-        emptying, row = Signal(), Signal(bank_bits)
-        read_valid, read_last, read_row = Signal(), Signal(), Signal(bank_bits)
+        emptying, row = Signal(), Signal(range(self._rows))
+        read_valid, read_last, read_row = Signal(), Signal(), Signal.like(row)
         advance, ends_tile = ~read_valid | result.i.ready, row == self._rows - 1
         reading = advance & full.bit_select(emptying, 1)
         with m.If(advance):
@@ -63,12 +62,16 @@ class Transposer(wiring.Component):
             with m.If(ends_tile):
                 m.d.sync += [row.eq(0), emptying.eq(~emptying), full.bit_select(emptying, 1).eq(0)]
 
-        skewed, stored = Signal(bits << bank_bits), []
+        skewed, stored = Signal(bits * banks), []
         with m.If(self.i.valid):
             padding = Const(0, len(skewed) - self._rows * bits)
             m.d.comb += skewed.eq(_rotate(m, Cat(self.i.payload.values, padding), column, bits))
-        for bank in range(1 << bank_bits):
-            ram: Any = memory.Memory(shape=bits, depth=2 << bank_bits, init=[])
+        for bank in range(banks):
+            # The column that has its value of this row in this bank.
+            place: Value = Const(bank, range(banks))
+            if banks % 2 ** len(column):
+                place = Mux(row > bank, bank + banks, bank)
+            ram: Any = memory.Memory(shape=bits, depth=2 << len(column), init=[])
             m.submodules[f"bank_{bank}"] = ram
             write, read = ram.write_port(), ram.read_port()
             m.d.comb += [
@@ -76,7 +79,7 @@ class Transposer(wiring.Component):
                 write.addr.eq(Cat(column, filling)),
                 write.data.eq(skewed.word_select(bank, bits)),
                 read.en.eq(reading),
-                read.addr.eq(Cat((bank - row)[:bank_bits], emptying)),
+                read.addr.eq(Cat((place - row)[: len(column)], emptying)),
             ]
             stored.append(read.data)
 

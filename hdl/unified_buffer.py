@@ -10,6 +10,7 @@ from amaranth.lib import data, memory, wiring
 from amaranth.lib.wiring import In
 from amaranth.utils import exact_log2
 
+from systolica.hdl.pipeline import low_ones
 from systolica.hdl.ports import BufferReadSignature, buffer_write_signature
 from systolica.hdl.stage import transfers
 from systolica.isa.config import Config
@@ -24,26 +25,25 @@ class UnifiedBuffer(wiring.Component):
     An access touches at most two consecutive words, and so at most one bank in each half. Within
     a half, a hash of the address picks the bank, so that strided accesses spread over all of them.
     A request waits while one with a lower index asks for any of its banks; reads and writes never
-    wait for each other.
+    wait for each other. ``write`` has a port of each width in ``write_bytes``.
 
     Latency: ``BUFFER_READ_LATENCY`` and ``BUFFER_WRITE_LATENCY``.
     Throughput: one access a cycle on each port.
     """
 
     read: Any
-    write: Any
 
-    def __init__(self, config: Config, readers: int, writers: int) -> None:
+    def __init__(self, config: Config, readers: int, write_bytes: Sequence[int]) -> None:
         self._config = config
         self._offset_bits = exact_log2(config.word_bytes)
         self._bank_bits = exact_log2(config.buffer_banks // HALVES)
         self._depth = config.buffer_bytes // config.word_bytes // config.buffer_banks
-        super().__init__(
-            {
-                "read": In(BufferReadSignature(config)).array(readers),
-                "write": In(buffer_write_signature(config)).array(writers),
-            }
-        )
+        writers = {
+            f"write{index}": In(buffer_write_signature(config, width))
+            for index, width in enumerate(write_bytes)
+        }
+        super().__init__({"read": In(BufferReadSignature(config)).array(readers), **writers})
+        self.write: list[Any] = [getattr(self, name) for name in writers]
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -108,16 +108,16 @@ class UnifiedBuffer(wiring.Component):
 
     def _align(self, m: Module, port: Any) -> tuple[Value, list[Value]]:
         """A write's bytes in the banks' order, and each half's byte enables, a cycle later."""
-        size, payload = self._config.word_bytes, port.payload
-        word = Signal(8 * size, reset_less=True)
+        size, payload, width = self._config.word_bytes, port.payload, len(port.payload.data)
+        word = Signal(8 * width, reset_less=True)
         enables = Signal(HALVES * size, reset_less=True)
-        wanted = (~(Const(-1, HALVES * size) << payload.size))[: HALVES * size]
+        wanted = Cat(low_ones(payload.size, width), Const(0, HALVES * size - width))
         place = payload.address[: self._offset_bits + 1]
-        rotated = _move(m, payload.data.as_value(), Value.rotate_left, place[:-1])
+        rotated = _move(m, payload.data.as_value(), Value.rotate_left, place[: exact_log2(width)])
         covered = _move(m, wanted, Value.rotate_left, place, unit=1)
         with m.If(port.valid):
             m.d.sync += [word.eq(rotated), enables.eq(covered)]
-        return word, [enables[:size], enables[size:]]
+        return word.replicate(size // width), [enables[:size], enables[size:]]
 
     def _deliver(self, m: Module, port: Any, places: list[Any], words: list[list[Value]]) -> None:
         """Merge the two words of a read as they leave the banks, and rotate them a cycle later."""
@@ -133,8 +133,8 @@ class UnifiedBuffer(wiring.Component):
             _pick([bank == index for index in range(len(choices))], choices)
             for bank, choices in zip(banks, words, strict=True)
         )
-        from_first = _move(m, Const(2**bits - 1), Value.shift_left, fetched[:-1])
-        from_odd = Mux(fetched[-1], from_first, ~from_first)
+        from_second = low_ones(fetched[:-1], self._config.word_bytes)
+        from_odd = Cat((second ^ fetched[-1]).replicate(8) for second in from_second)
         merged = Signal(bits, reset_less=True)
         offset = Signal(self._offset_bits, reset_less=True)
         with m.If(arriving):

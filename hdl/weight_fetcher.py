@@ -16,9 +16,9 @@ from amaranth.utils import exact_log2
 
 from systolica.hdl import axi, ports
 from systolica.hdl.buffer_reader import BufferReader
-from systolica.hdl.bursts import PortSignature
+from systolica.hdl.bursts import Bursts, PortSignature
 from systolica.hdl.loops import Loops
-from systolica.hdl.memory_reader import BEATS_IN_FLIGHT, MemoryReader
+from systolica.hdl.memory_reader import BEATS_IN_FLIGHT, SpanReader
 from systolica.hdl.pipeline import Queue
 from systolica.hdl.stage import Stage, handshake, transfers
 from systolica.hdl.transposer import Transposer
@@ -92,7 +92,9 @@ class WeightFetcher(wiring.Component):
 
     def _read_memory(self, m: Module, start: Any, rows: Any) -> None:
         config, bus_bytes = self._config, self._config.weight_bus_bytes
-        m.submodules.memory = reader = MemoryReader(config, bus_bytes, 0, Fault.WEIGHT_RANGE)
+        cutter = Bursts(config, bus_bytes, 0, Fault.WEIGHT_RANGE, shortest=config.tile_bytes)
+        whole_tiles = BEATS_IN_FLIGHT * bus_bytes // config.tile_bytes
+        m.submodules.memory = reader = SpanReader(cutter, spans=whole_tiles + 2)
         m.submodules.spans = spans = Stage(reader.spans.payload.shape())
         wiring.connect(m, wiring.flipped(self.port), reader.port)
         wiring.connect(m, reader.bus, wiring.flipped(self.bus))
@@ -135,18 +137,21 @@ class WeightFetcher(wiring.Component):
         group = loops.loop(command.width, stride=cols)
         piece = loops.loop(command.depth, stride=rows)
         line = loops.loop(Mux(transpose, cols, rows))
+
+        def past(lines: int) -> Any:
+            """A step over a whole tile. Its lines all lay within the buffer, which bounds it."""
+            return (lines * step)[: (lines * (config.buffer_bytes - 1) // (lines - 1)).bit_length()]
+
         steps = {
-            group: Mux(transpose, cols * step, cols),
-            piece: Mux(transpose, rows, rows * step),
+            group: Mux(transpose, past(cols), cols),
+            piece: Mux(transpose, rows, past(rows)),
             line: step,
         }
         address = loops.offset(command.source.shape(), command.source, steps)
         number = loops.offset(range(self._line_bytes), 0, {line: 1}).value
 
         # The part of this tile that lies within the matrix.
-        bits = self._line_bytes.bit_length()
-        real_cols = Mux(group.last, group.left[:bits], cols)
-        real_rows = Mux(piece.last, piece.left[:bits], rows)
+        real_cols, real_rows = group.taken, piece.taken
         by_columns = loops.hold(transpose)
         real = number < Mux(by_columns, real_cols, real_rows)
         size = Mux(by_columns, real_rows, real_cols)

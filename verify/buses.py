@@ -25,9 +25,11 @@ def _unknown_values() -> str:
     drawn = random_program(0, ODD, INSTRUCTIONS)
     load, *rest, _ = drawn.instructions(only_step(drawn))
     assert isinstance(load, isa.ReadHostMemory)
-    # A sigmoid multiplies the last value in the pool by zero, which Icarus needs to be known.
-    first = isa.Activate(from_buffer=1, source=load.buffer, destination=load.buffer + 1)
-    program = with_code(drawn, [load, first, *rest])
+    # A sigmoid multiplies the pool by zero. As the first `activate`, it finds nothing there.
+    where = {"from_buffer": 1, "source": load.buffer, "destination": load.buffer + 2}
+    first = isa.Activate(function=isa.Function.SIGMOID, source_type=isa.Type.INT16, **where)
+    shown = isa.WriteHostMemory(buffer=first.destination, host=load.host)
+    program = with_code(drawn, [load, first, shown, *rest])
     assert program
     step, memory = only_step(program), program.memory()
     with RtlBackend(_Unknown, ODD, Options()) as backend:
@@ -35,7 +37,7 @@ def _unknown_values() -> str:
     code = program.instructions(step)
     if (memory != run_in_order(program, code)).any():
         raise Error("host memory differs from the golden model's")
-    return f"none in {len(code)} instructions, once an `activate` has run"
+    return f"none in {len(code)} instructions"
 
 
 def run(folder: Path) -> list[Row]:

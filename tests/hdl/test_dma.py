@@ -1,8 +1,11 @@
 import numpy as np
 import pytest
+from amaranth.sim import Simulator
 
+from systolica.hdl.axi import Response
 from systolica.hdl.dma import DmaIn, DmaOut
 from systolica.isa.instructions import ReadHostMemory, WriteHostMemory
+from systolica.isa.registers import Fault
 from systolica.sim.golden import Machine
 from tests.configs import MINIMAL, ODD
 from tests.hdl.bus_bench import Bench, gapless
@@ -66,6 +69,33 @@ def test_a_beat_a_cycle_and_only_the_beats_touched(kind):
     times = copy([*single, runs, straddling, kind(host=3001, buffer=2000, size=1200)], ODD)
     beats = times["r" if kind is ReadHostMemory else "w"]
     assert gapless(beats) and len(beats) == 70 + 70 + 20 + 151
+
+
+@pytest.mark.parametrize("culprit", range(3))
+def test_a_refusal_has_its_index_even_from_a_memory_that_answers_at_once(culprit):
+    dma = DmaIn(MINIMAL)
+    command, fault, ar, r = dma.control.command, dma.control.fault, dma.bus.ar, dma.bus.r
+
+    async def bench(ctx):
+        ctx.set(dma.port.window.size, HOST_SIZE)
+        ctx.set(ar.ready, 1)
+        ctx.set(dma.buffer.ready, 1)
+        asked = 0
+        for cycle in range(20):
+            ctx.set(command.valid, cycle < 4)
+            ctx.set(command.payload, {"size": 1, "count": 1, "index": 100 + cycle})
+            *_, asking = await ctx.tick().sample(ar.valid)
+            ctx.set(r.valid, asking)
+            ctx.set(r.payload, {"last": 1, "resp": Response.SLVERR * (asked == culprit)})
+            asked += asking
+            if ctx.get(fault.cause):
+                break
+        assert (ctx.get(fault.cause), ctx.get(fault.index)) == (Fault.BUS_ERROR, 100 + culprit)
+
+    simulator = Simulator(dma)
+    simulator.add_clock(1e-8)
+    simulator.add_testbench(bench)
+    simulator.run()
 
 
 def test_latencies():

@@ -64,7 +64,7 @@ def test_loops_count_like_python(stall, shape, fits):
     inputs = [Signal(3), Signal(3), Signal(3), Signal(4), Signal(signed(4))]
     loops = Loops()
     _, middle, inner = loops.loop(inputs[0]), loops.loop(inputs[1]), loops.loop(inputs[2], stride=3)
-    offset = loops.offset(shape, inputs[3], {middle: inputs[4], inner: 3})
+    offset = loops.offset(shape, inputs[3], {middle: inputs[4], inner: 3}, lasting=True)
     got = []
 
     async def bench(ctx):

@@ -17,21 +17,21 @@ def simulate(dut, bench):
 @pytest.mark.parametrize(("word", "banks", "size"), [(4, 2, 4096), (8, 8, 4224), (16, 16, 6144)])
 def test_random_traffic_matches_a_byte_array(word, banks, size):
     config = Config(rows=2, cols=3, host_bus_bytes=word, buffer_banks=banks, buffer_bytes=size)
-    dut = UnifiedBuffer(config, readers=3, writers=2)
+    dut = UnifiedBuffer(config, readers=3, write_bytes=[word, word // 2])
     rng = np.random.default_rng(word)
     # Few enough places that reads meet writes, at both ends and on both sides of a carry.
     starts = [0, size // 2 - 2 * word, size - 4 * word]
 
-    def access():
-        count = int(rng.integers(1, word + 1))
+    def access(width=word):
+        count = int(rng.integers(1, width + 1))
         return int(rng.choice(starts) + rng.integers(4 * word - count + 1)), count
 
     async def bench(ctx):
         model, settled = np.zeros(size, np.uint8), np.zeros(size, int)
         expected, compared = {}, 0
         for cycle in range(300):
-            reads, writes = [access() for _ in dut.read], [access() for _ in dut.write]
-            words = rng.integers(0, 256, (len(writes), word)).tolist()
+            words = [rng.integers(0, 256, len(port.payload.data)).tolist() for port in dut.write]
+            reads, writes = [access() for _ in dut.read], [access(len(new)) for new in words]
             for port, (address, count) in zip(dut.read, reads, strict=True):
                 ctx.set(port.request.payload, {"address": address, "size": count})
                 ctx.set(port.request.valid, rng.random() < 0.7)
@@ -61,7 +61,7 @@ def test_random_traffic_matches_a_byte_array(word, banks, size):
 @pytest.mark.parametrize("stride", [1, 2, 8, 64, 256])
 def test_a_stride_of_words_leaves_other_readers_room(stride):
     config = Config(rows=4, cols=4, host_bus_bytes=4, buffer_bytes=16384)
-    dut = UnifiedBuffer(config, readers=2, writers=1)
+    dut = UnifiedBuffer(config, readers=2, write_bytes=[4])
 
     async def bench(ctx):
         first, second = (port.request for port in dut.read)

@@ -1,11 +1,10 @@
 """The ports keep to AXI, and a transfer keeps to its own bytes and to its window."""
 
 from typing import Any
-from unittest import mock
 
-from amaranth.hdl import Cat, Fragment, Mux, Signal
+from amaranth.hdl import Cat, Mux, Signal
 
-from systolica.hdl import axi, memory_reader
+from systolica.hdl import axi
 from systolica.hdl.bursts import BLOCK_BEATS, Bursts
 from systolica.hdl.dma import DmaIn, DmaOut
 from systolica.hdl.memory_reader import ReadArbiter
@@ -38,9 +37,8 @@ def registers(p: Proof) -> None:
 
 def read_arbiter(p: Proof) -> None:
     """An address holds while it is stalled, readers take turns, and each gets its own data."""
-    dut, most = ReadArbiter(BUS), 4
-    with mock.patch.object(memory_reader, "BEATS_IN_FLIGHT", most // 2):
-        p.add(Fragment.get(dut, None))
+    most = 4
+    dut = p.add(ReadArbiter(BUS, most))
     ar, r = dut.bus.ar, dut.bus.r
     p.sink(ar)
     p.drive(r.valid, r.payload.last)
@@ -71,14 +69,15 @@ def bursts(p: Proof) -> None:
     p.sink(dut.o)
     start, stop = (p.keep(transfers(dut.i), x) for x in (span.start, span.start + span.size))
     last, request = Cat(burst.end, burst.start[len(burst.end) :]), dut.request
+    addr = request.beat * BUS
     for condition in (
         start <= burst.start,
         burst.start <= last,
         last < stop,
         stop <= size,
-        request.addr == ((page << 12) + (burst.start & -BUS))[: MINIMAL.address_bits],
+        addr == ((page << 12) + (burst.start & -BUS))[: MINIMAL.address_bits],
         request.len == last[2:] - burst.start[2:],
-        request.addr[:12] + BUS * request.len < axi.PAGE_BYTES,
+        addr[:12] + BUS * request.len < axi.PAGE_BYTES,
     ):
         p.require(condition, dut.o.valid)
     p.cover(dut.o.valid & (burst.start > start) & start[31])

@@ -24,7 +24,7 @@ def stream(p: Proof, component: Any, depth: int) -> None:
     p.require(~(starved & p.past(starved) & p.past(starved, 2)))
     p.require(component.i.ready, level == 0)
     if hasattr(component, "level"):
-        p.require(component.level == level)
+        p.require((component.level == level) & (component.occupied == (level != 0)))
 
 
 def queue(p: Proof, depth: int, buffered: bool) -> None:
@@ -60,7 +60,7 @@ def buffer(p: Proof) -> None:
     The buffer is smaller than a config allows: four banks of two words of two bytes.
     """
     config: Any = SimpleNamespace(buffer_bytes=16, word_bytes=2, buffer_banks=4)
-    dut = p.add(UnifiedBuffer(config, readers=2, writers=2))
+    dut = p.add(UnifiedBuffer(config, readers=2, write_bytes=[2, 2]))
     watched, requests = p.constant(range(config.buffer_bytes)), [r.request for r in dut.read]
 
     def lane(port: Any) -> Any:
