@@ -6,12 +6,13 @@ before the next clock edge, or carries out a write.
 
 from typing import Any
 
-from amaranth.hdl import Module, Mux, Signal
+from amaranth.hdl import Module, Mux, Signal, Value
 from amaranth.lib import data, stream, wiring
 from amaranth.lib.fifo import SyncFIFO
 from amaranth.lib.wiring import In, Out
 
 from systolica.hdl import axi
+from systolica.hdl.pipeline import delay
 from systolica.sim.settings import FULL_RATE, STALL_BITS, Setting
 
 IN_FLIGHT = 1024
@@ -20,16 +21,21 @@ SETTINGS_LAYOUT = data.StructLayout({setting.name.lower(): 32 for setting in Set
 
 
 class _Delay(wiring.Component):
-    """Offers each payload ``cycles`` (at least 1) after taking it. Takes none in a ``stall``."""
+    """Offers each payload ``cycles`` (at least 1) after taking it. Takes none in a ``stall``.
+
+    ``unsteady`` rises for good if a payload changes, or is withdrawn, before it is taken.
+    """
 
     i: Any
     o: Any
     cycles: Signal
     stall: Signal
+    unsteady: Signal
 
     def __init__(self, layout: data.Layout) -> None:
         payloads = stream.Signature(layout)
-        super().__init__({"i": In(payloads), "o": Out(payloads), "cycles": In(32), "stall": In(1)})
+        controls = {"cycles": In(32), "stall": In(1), "unsteady": Out(1)}
+        super().__init__({"i": In(payloads), "o": Out(payloads), **controls})
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -48,6 +54,10 @@ class _Delay(wiring.Component):
             self.o.valid.eq(payloads.r_rdy & ((now - arrivals.r_data)[:32] >= self.cycles)),
             self.o.payload.eq(payloads.r_data),
         ]
+        stalled = self.i.valid & ~self.i.ready
+        offered = delay(m, self.i.payload, enable=stalled)
+        with m.If(delay(m, stalled, reset=True)), m.If(~self.i.valid | (self.i.payload != offered)):
+            m.d.sync += self.unsteady.eq(1)
         return m
 
 
@@ -66,6 +76,7 @@ class _Port(wiring.Component):
 
     def __init__(self, bus: wiring.Signature, bus_bytes: int, base: int, **members: Any) -> None:
         self._bus_bytes, self._base = bus_bytes, base
+        self._unsteady = Value.cast(0)
         inputs = {"settings": In(SETTINGS_LAYOUT), "size": In(32), "restart": In(1)}
         super().__init__({"bus": In(bus), "base": In(32, init=base), **inputs, **members})
 
@@ -82,10 +93,11 @@ class _Port(wiring.Component):
 
     def _delay(self, m: Module, name: str, channel: Any, stall: Any) -> Any:
         """``channel``, one cycle short of the latency: the register of the answer adds that."""
-        m.submodules[name] = delay = _Delay(channel.payload.shape())
-        wiring.connect(m, wiring.flipped(channel), delay.i)
-        m.d.comb += [delay.cycles.eq(self.settings.latency - 1), delay.stall.eq(stall)]
-        return delay.o
+        m.submodules[name] = line = _Delay(channel.payload.shape())
+        wiring.connect(m, wiring.flipped(channel), line.i)
+        m.d.comb += [line.cycles.eq(self.settings.latency - 1), line.stall.eq(stall)]
+        self._unsteady |= line.unsteady
+        return line.o
 
     def _walk(self, m: Module, bursts: Any, step: Signal) -> tuple[Any, Any]:
         """Point the store at each beat in turn. Returns its `last` and its response."""
@@ -100,7 +112,8 @@ class _Port(wiring.Component):
         with m.If(step):
             m.d.sync += beat.eq(Mux(last, 0, beat + 1))
         crosses_page = (first & axi.PAGE_BYTES - 1) + (burst.len << size) >= axi.PAGE_BYTES
-        with m.If(crosses_page | (burst.size != size) | (burst.burst != axi.BURST_INCREMENT)):
+        unusual = (burst.size != size) | (burst.burst != axi.BURST_INCREMENT)
+        with m.If(crosses_page | unusual | self._unsteady):
             m.d.comb += response.eq(axi.Response.SLVERR)
         with m.Elif(self.store.offset >= self.size):
             m.d.comb += response.eq(axi.Response.DECERR)
@@ -112,7 +125,8 @@ class ReadPort(_Port):
 
     Latency: ``settings.latency`` cycles from an address to its first beat. Throughput: an address
     a cycle, and ``rate / FULL_RATE`` beats a cycle. A beat outside the memory is a DECERR, and a
-    burst that is narrow, not incrementing or across a page is a SLVERR.
+    burst that is narrow, not incrementing or across a page is a SLVERR. So is every burst once the
+    manager has changed its mind about a stalled transfer, which AXI forbids.
     """
 
     rate: Signal

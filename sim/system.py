@@ -14,6 +14,7 @@ from amaranth.lib.wiring import In, Out
 from systolica.gen.emit import clock_port, emit, ports_of
 from systolica.gen.flat import flatten
 from systolica.hdl.core import Core
+from systolica.hdl.stage import transfers
 from systolica.isa.config import Config
 from systolica.isa.registers import REGISTER_BITS
 from systolica.sim.memory import SETTINGS_LAYOUT, ReadPort, WritePort
@@ -86,11 +87,13 @@ class System(wiring.Component):
 
     def _manage(self, m: Module, settings: Any, restart: Signal) -> None:
         access, bus = self.access, self._core.s_axi
-        m.d.comb += [bus.r.ready.eq(1), bus.b.ready.eq(1)]
+        for answer in bus.r, bus.b:
+            # With stalls, every answer has to wait for a cycle.
+            m.d.sync += answer.ready.eq((settings.stall == 0) | (answer.valid & ~answer.ready))
         m.d.comb += bus.w.payload.strb.eq(~settings.skipped_bytes)
         m.d.sync += [
             restart.eq(0),
-            access.done.eq(bus.r.valid | bus.b.valid),
+            access.done.eq(transfers(bus.r) | transfers(bus.b)),
             access.answer.eq(bus.r.payload.data),
         ]
         for request in bus.ar, bus.aw, bus.w:

@@ -147,3 +147,27 @@ def test_a_misplaced_last_beat_is_an_error():
     requests = {"aw": [burst(0, 2)], "w": [{"last": 1}, {"last": 1}]}
     got, _ = simulate(WritePort(BEAT, BASE), requests, 1)
     assert got[0][1].resp == Response.SLVERR
+
+
+@pytest.mark.parametrize(("valid", "offset"), [(1, 0), (1, BEAT), (0, 0)])
+def test_a_stalled_address_must_stay_as_it_is(valid, offset):
+    port = ReadPort(BEAT, BASE)
+    ar, r = port.bus.ar, port.bus.r
+
+    async def bench(ctx):
+        ctx.set(port.size, SIZE)
+        for stall, offered, at in (256, 1, 0), (256, valid, offset), (0, 1, offset):
+            ctx.set(port.settings, {"latency": 2, "stall": stall})
+            ctx.set(ar.valid, offered)
+            ctx.set(ar.payload, burst(at))
+            await ctx.tick()
+        await ctx.tick()
+        assert ctx.get(r.valid)
+        assert ctx.get(r.payload.resp) == (
+            Response.SLVERR if offset or not valid else Response.OKAY
+        )
+
+    simulator = Simulator(port)
+    simulator.add_clock(1e-8)
+    simulator.add_testbench(bench)
+    simulator.run()
