@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import systolica
-from benchmarks import speed, tables
+from benchmarks import measure, speed, tables
 from systolica import demo
 from systolica.api.files import writing
 from systolica.sim.toolchain import cache_folder
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--models",
         type=Path,
-        default=ROOT.parent / "shared" / "models",
+        default=measure.SHARED_MODELS,
         metavar="FOLDER",
         help="the .tflite and .onnx models to run (default: ../shared/models)",
     )
@@ -65,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     args = parser.parse_args(arguments)
     device = systolica.Device("default", "verilator")
-    paths = [p for p in sorted(args.models.glob("*")) if p.suffix.lower() in (".tflite", ".onnx")]
+    paths = measure.models_in(args.models)
     if args.speed:
         measured = speed.table(device, paths, place(RESNET_50))
     elif args.long is not None:

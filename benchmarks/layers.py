@@ -95,8 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if args.table == "scaling":
         table = scaling.table(Config())
     else:
-        shared = sorted((ROOT.parent / "shared" / "models").glob("*"))
-        paths = args.models or [p for p in shared if p.suffix.lower() in (".tflite", ".onnx")]
+        paths = args.models or measure.models_in(measure.SHARED_MODELS)
         if not paths:
             parser.error("name some models")
         with systolica.Device("default", "verilator") as device:

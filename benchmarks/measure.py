@@ -18,6 +18,7 @@ from systolica.isa.config import ceil_div
 from systolica.isa.program import HostStep
 
 CALIBRATION_SAMPLES = 4
+SHARED_MODELS = Path(__file__).resolve().parents[2] / "shared" / "models"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Measurement:
     golden_seconds: float
     all_on_chip: bool
     """Whether the host did no more than quantise float inputs and dequantise outputs."""
+
+
+def models_in(folder: Path) -> list[Path]:
+    """The models in a folder, by name."""
+    return sorted(path for path in folder.glob("*") if path.suffix.lower() in (".tflite", ".onnx"))
 
 
 def limit(config: systolica.Config, macs: int, weight_bytes: int) -> int:

@@ -2,12 +2,10 @@
 
 import configparser
 import csv
-import gc
 import statistics
 import subprocess
 import tempfile
 import time
-import timeit
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -70,10 +68,12 @@ def _ours(path: Path, config: Config) -> tuple[Row, float, float]:
     start = time.process_time()
     program = systolica.compile(path, config, shapes_only=True)
     compiling, device = time.process_time() - start, systolica.Device(config, "timing")
-    times = timeit.repeat(
-        lambda: device.run(program), "gc.enable()", time.process_time, REPEATS, 1, {"gc": gc}
-    )
-    cycles, estimating = device.run(program).cycles, statistics.median(times)
+    times = []
+    for _ in range(REPEATS):
+        start = time.process_time()
+        cycles = device.run(program).cycles
+        times.append(time.process_time() - start)
+    estimating = statistics.median(times)
     row = {
         "Tool and model": f"Timing model, `{path.name}`",
         "Cycles, estimated": f"{cycles:,}",

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import systolica
-from benchmarks import scalesim, tpu
+from benchmarks import measure, scalesim, tpu
 from benchmarks.__main__ import ROOT, publish
 from benchmarks.tables import Table
 from systolica.api.einsum import einsum
@@ -124,8 +124,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     args = parser.parse_args(arguments)
 
     if args.table == "accuracy":
-        shared = sorted((ROOT.parent / "shared" / "models").glob("*"))
-        paths = args.models or [p for p in shared if p.suffix.lower() in (".tflite", ".onnx")]
+        paths = args.models or measure.models_in(measure.SHARED_MODELS)
         table = accuracy(paths, args.seed)
     else:
         table = scalesim.table(args.python, args.models) if args.table == "speed" else tpu.table()
