@@ -36,6 +36,7 @@ class Case:
     seed: int
     simulator: type[Simulation] | None = None
     """Verilator's ordinary build, if none."""
+    cycles_per_instruction: int = CYCLES_PER_INSTRUCTION
 
     def _draw(self, what: str) -> random.Random:
         return random.Random(f"{what} {self.seed}")
@@ -72,7 +73,7 @@ class Case:
             stall=self._draw("stall").choice([0, 0, 0.1, 0.3, 0.5, 0.8]),
             seed=self.seed,
             random_state=True,
-            cycle_limit=CYCLES_PER_INSTRUCTION * len(self.code),
+            cycle_limit=self.cycles_per_instruction * len(self.code),
         )
 
     def run(self, program: Program | None = None) -> Measurements:

@@ -56,9 +56,13 @@ def _measure(path: Path) -> None:
     path.unlink(missing_ok=True)
     # A random start would count as a toggle of half of all bits.
     process = simulators.Bench(simulator, f"+coverage={path}", random_state=False)
+
+    def run_once(name: str, fails: Callable[[], bool]) -> None:
+        if fails():
+            raise Error(f"{name} fails while its coverage is measured")
+
     with process.in_verilators_place():
-        if failure := simulators.first_failure(simulators.ALL_TESTS):
-            raise Error(f"{failure} fails while its coverage is measured")
+        simulators.each_test(run_once)
         process.wait_for_exit()
 
 

@@ -1,11 +1,13 @@
 """Drawing mutants, building one simulator for all of them, and proving one equivalent.
 
 A mutant inverts one bit of one cell's port, ties it to 0 or 1, or inverts it whenever another bit
-of the port is 0, or is 1. Its number, on the input ``mutant``, switches it on.
+of the port is 0, or is 1.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from systolica.sim import builds, toolchain
@@ -13,9 +15,9 @@ from verify import bench, simulators
 from verify.netlist import CORE, Pin, netlist, yosys
 
 PROOF_SECONDS = 20
-_SELECT = """
-  initial if (!$value$plusargs("mutant=%d", mutant)) mutant = 0;
-endmodule"""
+_UNUSED = "CLK", "WR_CLK", "RD_CLK", "RD_EN", "RD_ARST", "RD_SRST"
+"""Clocks, and the controls of a RAM's output register, which here is a cell of its own."""
+_SWITCH = r'reg \1; initial \1 = $test$plusargs("\1") != 0;'
 _GATES = f"""
 hierarchy -top {CORE}; expose -evert t:$mem_v2 t:$mul t:head_start_*
 techmap; dffunmap; setundef -zero -undriven; aigmap; write_aiger -zinit -symbols core.aig
@@ -56,68 +58,78 @@ class Mutant:
     def changes_logic(self) -> bool:
         """Not so on a clock, on logic that drives nothing, or for a constant tied to itself."""
         pin, net = self.pin, netlist().net(self.pin)
-        if pin.port.endswith("CLK") or "head_start" in pin.cell or pin not in netlist().live:
+        if pin.port in _UNUSED or "head_start" in pin.cell or pin not in netlist().live:
             return False
         return net != "x" and self._option("mode") != f"const{net}"
 
 
-class Draw:
-    """``count`` mutants of the core, which are numbered from 1."""
+def draw(seed: int, count: int) -> list[Mutant]:
+    """``count`` mutants of the core."""
+    script = f"mutate -list {2 * count + 20} -seed {seed} -o all {CORE}"
 
-    def __init__(self, seed: int, count: int) -> None:
-        script = f"read_rtlil system.il; mutate -list {2 * count + 20} -seed {seed} -o all {CORE}"
+    def make(folder: Path) -> list[Path]:
+        _edit(netlist().path, script, folder)
+        return [folder / "all"]
 
-        def make(folder: Path) -> list[Path]:
-            (folder / "system.il").symlink_to(netlist().path)
-            yosys(script, folder)
-            return [folder / "all"]
+    lines = (builds.cached([script, netlist().path], make) / "all").read_text().splitlines()
+    return [mutant for mutant in map(Mutant, lines) if mutant.changes_logic()][:count]
 
-        lines = (builds.cached([script, netlist().path], make) / "all").read_text().splitlines()
-        self.mutants = [m for m in map(Mutant, lines) if m.changes_logic()][:count]
-        self._bits, self._netlist = count.bit_length(), netlist().path
-        netlist.cache_clear()  # Each run of pytest ends with garbage collections.
 
-    def _script(self, ending: str) -> str:
-        commands = (
-            f"{mutant.command} -ctrl mutant {self._bits} {number}"
-            for number, mutant in enumerate(self.mutants, 1)
+class Batch:
+    """The core with some ``mutants`` in it, each behind a switch."""
+
+    def __init__(self, mutants: Sequence[Mutant]) -> None:
+        self.mutants, self._netlist = mutants, netlist().path
+        self._switches = {mutant: f"mutant_{n}_on" for n, mutant in enumerate(mutants)}
+        self._script = "".join(
+            f"{m.command} -ctrl {name} 1 1\n" for m, name in self._switches.items()
         )
-        return "\n".join(["read_rtlil system.il", *commands, ending])
 
-    def simulator(self) -> Path:
-        """The simulator, in which ``+mutant=N`` switches a mutant on."""
-        script = self._script("delete -input system/mutant; opt_clean -purge; write_verilog all.v")
+    def bench(self, mutants: Sequence[Mutant]) -> simulators.Bench:
+        """A new simulation, in which ``mutants`` are switched on."""
+        return simulators.Bench(self._simulator, *(f"+{self._switches[m]}" for m in mutants))
+
+    @cached_property
+    def _simulator(self) -> Path:
+        script = f"{self._script}delete -input system/mutant_*; opt_clean -purge\n"
 
         def write(folder: Path) -> None:
-            (folder / "system.il").symlink_to(self._netlist)
-            yosys(script.replace("write_verilog", "write_verilog -noattr"), folder)
-            before, top = (folder / "all.v").read_text().split("module system(")
-            top = re.sub(r"wire (\S+ mutant;)", r"reg \1", top).replace("endmodule", _SELECT, 1)
+            _edit(self._netlist, f"{script}write_verilog -noattr all.v", folder)
+            verilog = re.sub(
+                r"(?s)module system\(.*?endmodule",
+                lambda top: re.sub(r"wire (mutant_\w+);", _SWITCH, top[0]),
+                (folder / "all.v").read_text(),
+            )
             modules = (bench.sources() / bench.MODULES).read_text()
-            (folder / "system.v").write_text(f"{before}module system({top}{modules}")
+            (folder / "system.v").write_text(verilog + modules)
 
-        return simulators.build_bench(write, more_key=[script, self._netlist])
+        return simulators.build_bench(write, more_key=[script, _SWITCH, self._netlist])
 
-    def _choose(self, number: int) -> str:
-        ties = (f"cof mutant[{bit}] {number >> bit & 1}" for bit in range(self._bits))
+    def _choose(self, mutant: Mutant | None) -> str:
+        ties = (f"cof {name} {other == mutant:d}" for other, name in self._switches.items())
         return f"read logic.aig; logic; {'; '.join(ties)}; strash"
 
+    @cached_property
     def _logic(self) -> Path:
         """The folder of the core's logic with all mutants, and with none."""
-        script, steps = self._script(_GATES), f"{_LOGIC}; {self._choose(0)}; write sound.aig"
+        script, steps = self._script + _GATES, f"{_LOGIC}; {self._choose(None)}; write sound.aig"
 
         def make(folder: Path) -> list[Path]:
-            (folder / "system.il").symlink_to(self._netlist)
-            yosys(script, folder)
+            _edit(self._netlist, script, folder)
             _abc(steps, folder)
             return [folder / "logic.aig", folder / "sound.aig"]
 
         return builds.cached([script, steps, self._netlist], make)
 
-    def is_equivalent(self, number: int) -> bool:
+    def is_equivalent(self, mutant: Mutant) -> bool:
         """Whether ABC proves that, in any state, a mutant changes no output and no next state."""
-        script = f"{self._choose(number)}; cec -n -T {PROOF_SECONDS} sound.aig"
-        return "Networks are equivalent" in _abc(script, self._logic())
+        script = f"{self._choose(mutant)}; cec -n -T {PROOF_SECONDS} sound.aig"
+        return "Networks are equivalent" in _abc(script, self._logic)
+
+
+def _edit(design: Path, script: str, folder: Path) -> None:
+    (folder / "system.il").symlink_to(design)
+    yosys(f"read_rtlil system.il\n{script}", folder)
 
 
 def _abc(script: str, folder: Path) -> str:

@@ -3,22 +3,32 @@
 import sys
 import tomllib
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from enum import StrEnum
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
+from typing import TypeVar
 
 from systolica.errors import Error
+from systolica.isa.config import ceil_div
 from verify import simulators
-from verify.mutants import Draw
-from verify.simulators import Bench, first_failure
+from verify.mutants import Batch, Mutant, draw
 from verify.table import Row
 
-MUTANTS = 200
-DRAWN = 220
-"""Enough to leave ``MUTANTS`` that are not equivalent."""
+LEAST = 200
+PERCENT = 98
+DRAWN = 1000
+"""A draw of ``LEAST`` would have a standard error of about a point."""
+ROUNDS = (range(7), 500), (range(7, sys.maxsize), 120)
+"""The tests of each round by number, and the most mutants in one of its simulators. Each mutant
+slows a simulator down, and few outlive the first tests."""
+PARTS = 4
+"""Of a group of mutants that fails a test."""
 ARGUMENTS = Path(__file__).with_name("equivalent.toml")
+
+_T = TypeVar("_T")
 
 
 class Verdict(StrEnum):
@@ -30,51 +40,82 @@ class Verdict(StrEnum):
     SURVIVES = "survives"
 
 
-def _judge(draw: Draw, simulator: Path, number: int) -> tuple[Verdict, str]:
-    """The verdict, and the test that failed. A proof spares a mutant the longest tests."""
-    with Bench(simulator, f"+mutant={number}").in_verilators_place():
-        failure = first_failure(simulators.SHORT_TESTS) or first_failure(simulators.LONG_TESTS)
-        if not failure and number and draw.is_equivalent(number):
-            return Verdict.PROVEN, ""
-        failure = failure or first_failure(simulators.LONGEST_TESTS)
-    return (Verdict.CAUGHT, failure) if failure else (Verdict.SURVIVES, "")
+def culprits(suspects: Sequence[_T], fails: Callable[[Sequence[_T]], bool]) -> Iterator[_T]:
+    """The suspects with each of which, alone, a test ``fails``. One run clears a whole group."""
+    if suspects and fails(suspects):
+        if len(suspects) == 1:
+            yield suspects[0]
+        else:
+            for part in range(PARTS):
+                yield from culprits(suspects[part::PARTS], fails)
 
 
-def _try(draw: Draw, simulator: Path, number: int) -> tuple[Verdict, str]:
-    """The verdict, and a line that tells of it. An argument counts only if no test fails."""
-    mutant, (verdict, why) = draw.mutants[number - 1], _judge(draw, simulator, number)
+def _catch(tests: range, batch: Batch) -> dict[Mutant, str]:
+    """The first of the ``tests`` that catches each mutant, if any does."""
+    caught: dict[Mutant, str] = {}
+    numbers = count()
+
+    def hunt(name: str, fails: Callable[[], bool]) -> None:
+        def fails_with(mutants: Sequence[Mutant]) -> bool:
+            with batch.bench(mutants).in_verilators_place():
+                return fails()
+
+        if next(numbers) not in tests:
+            return
+        found = list(culprits([m for m in batch.mutants if m not in caught], fails_with))
+        if found and fails_with([]):
+            raise Error(f"{name} fails with no mutant")
+        caught.update(dict.fromkeys(found, name))
+
+    simulators.each_test(hunt)
+    return caught
+
+
+def _judge(mutant: Mutant, test: str | None, proven: bool) -> tuple[Verdict, str]:
+    """The verdict, with the test or the argument behind it. A test overrules an argument."""
     arguments = tomllib.loads(ARGUMENTS.read_text("utf-8"))
-    if verdict is Verdict.SURVIVES and mutant.name in arguments:
-        verdict, why = Verdict.ARGUED, " ".join(arguments[mutant.name].split())
-    line = f"mutant {number}, {mutant}: {verdict}{why and ': '}{why}"
-    print(line, file=sys.stderr)
-    return verdict, line
+    if test:
+        return Verdict.CAUGHT, test
+    if proven:
+        return Verdict.PROVEN, ""
+    if mutant.name in arguments:
+        return Verdict.ARGUED, " ".join(arguments[mutant.name].split())
+    return Verdict.SURVIVES, ""
 
 
 def row(verdicts: list[Verdict], details: list[str]) -> Row:
-    """No test can catch an equivalent mutant. The share of all that were drawn stands beside it."""
+    """An equivalent mutant counts against the score, like any other that is not caught."""
     counts, drawn = Counter(verdicts), len(verdicts)
-    caught, survivors = counts[Verdict.CAUGHT], counts[Verdict.SURVIVES]
-    real = caught + survivors
+    caught = counts[Verdict.CAUGHT]
     measured = (
-        f"{caught} of {drawn} drawn ({caught / drawn:.1%}); "
-        f"{counts[Verdict.PROVEN]} {Verdict.PROVEN}, {counts[Verdict.ARGUED]} {Verdict.ARGUED}; "
-        f"{caught} of the other {real} ({caught / max(real, 1):.1%})"
+        f"{caught:,} of {drawn:,} ({caught * 1000 // drawn / 10}%); equivalent: "
+        f"{counts[Verdict.PROVEN]} proven, {counts[Verdict.ARGUED]} argued; "
+        f"unexplained: {counts[Verdict.SURVIVES]}"
     )
-    target = f"no survivor among {MUTANTS} that are not equivalent"
-    return Row("Mutants caught", target, measured, real >= MUTANTS and not survivors, details)
+    target = f"{PERCENT}% of {LEAST} or more; the rest equivalent"
+    met = drawn >= LEAST and 100 * caught >= PERCENT * drawn and not counts[Verdict.SURVIVES]
+    return Row("Mutants caught", target, measured, met, details)
 
 
-def run(pool: Executor, seed: int, count: int, folder: Path) -> list[Row]:
-    """Draw ``count`` mutants, and run the tests on each until one fails."""
-    draw = Draw(seed, count)
-    simulator = draw.simulator()
-    if failure := pool.submit(_judge, draw, simulator, 0).result()[1]:
-        raise Error(f"{failure} fails with no mutant")
-    results = list(pool.map(partial(_try, draw, simulator), range(1, len(draw.mutants) + 1)))
-    caught = (n for n, (verdict, _) in enumerate(results, 1) if verdict is Verdict.CAUGHT)
-    if any(map(draw.is_equivalent, islice(caught, 2))):
+def run(pool: Executor, seed: int, drawn: int, folder: Path) -> list[Row]:
+    """Draw mutants, run the tests on them, and try to prove the rest equivalent."""
+    mutants = draw(seed, drawn)
+    caught: dict[Mutant, str] = {}
+    rest = mutants
+    for tests, size in ROUNDS:
+        parts = ceil_div(len(rest), size)
+        batches = [Batch(rest[part::parts]) for part in range(parts)]
+        for found in pool.map(partial(_catch, tests), batches):
+            caught |= found
+            print(f"{len(caught)} of {len(mutants)} mutants are caught so far", file=sys.stderr)
+        rest = [mutant for mutant in rest if mutant not in caught]
+    controls = [*islice(caught, 2)]
+    batch = Batch(rest + controls)
+    proofs = dict(zip(batch.mutants, pool.map(batch.is_equivalent, batch.mutants), strict=True))
+    if any(proofs[mutant] for mutant in controls):
         raise Error("ABC finds a mutant equivalent that a test caught, so its proofs are void")
-    (folder / "mutants.txt").write_text("".join(f"{line}\n" for _, line in results))
-    details = [line for verdict, line in results if verdict is not Verdict.CAUGHT]
-    return [row([verdict for verdict, _ in results], details)]
+
+    results = {m: _judge(m, caught.get(m), proofs.get(m, False)) for m in mutants}
+    lines = {m: f"{m}: {verdict}{why and ': '}{why}" for m, (verdict, why) in results.items()}
+    (folder / "mutants.txt").write_text("".join(f"{line}\n" for line in lines.values()))
+    return [row([verdict for verdict, _ in results.values()], [lines[mutant] for mutant in rest])]

@@ -10,11 +10,13 @@ from systolica.sim import builds, toolchain
 from verify import bench
 
 CORE = "system.core"
+_TIDY = "opt -fine -mux_undef"
+"""For a nested ``if``, ``proc`` makes multiplexers with an undefined input, which are in neither
+the Verilog nor a chip. This removes them, and folds constants."""
 _SCRIPT = f"""
 read_verilog -lib {bench.MODULES}; read_verilog -nomem2reg system.v; hierarchy -top system; proc
 setattr -mod -set keep_hierarchy 1 {CORE}; flatten
-opt -keepdc -fine; wreduce -keepdc; opt -keepdc -fine; memory_share -nosat -nowiden
-opt -keepdc -fine; memory_collect; opt_clean
+{_TIDY}; wreduce; {_TIDY}; memory_share -nosat -nowiden; {_TIDY}; memory_collect; opt_clean
 write_rtlil system.il; json -o core.json {CORE}
 """
 _SLICED = "$mux", "$pmux", "$dff", "$dffe", "$sdff", "$sdffe", "$sdffce", "$mem_v2"

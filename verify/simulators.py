@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+from systolica.errors import Error
 from systolica.isa.config import Config
 from systolica.sim import builds, verilator
 from systolica.sim.process import harness_defines
@@ -19,10 +20,11 @@ from tests.configs import ODD
 from verify import bench
 
 ROOT = Path(__file__).resolve().parents[1]
-SHORT_TESTS = [ROOT / "tests" / "hdl" / f"test_{name}.py" for name in ("corners", "core")]
-LONG_TESTS = [ROOT / "verify" / "tests" / f"test_{name}.py" for name in ("control", "limits")]
-LONGEST_TESTS = [ROOT / "verify" / "tests" / "test_endurance.py"]
-ALL_TESTS = SHORT_TESTS + LONG_TESTS + LONGEST_TESTS
+LONG_TESTS = "control", "faults", "speed", "limits", "arithmetic", "endurance"
+TESTS = [
+    *(ROOT / "tests" / "hdl" / f"test_{name}.py" for name in ("corners", "core")),
+    *(ROOT / "verify" / "tests" / f"test_{name}.py" for name in LONG_TESTS),
+]
 """The tests of the whole core, in the order that finds most for least."""
 FIXTURE = "odd"
 """The tests with this fixture need no other simulator than that of ``tests.configs.ODD``."""
@@ -97,29 +99,42 @@ class Bench(VerilatorSimulation):
             super().close()
 
 
-class _Selection:
-    """A plugin for pytest that keeps the tests with ``FIXTURE``, and notes those that fail."""
+class _Loop:
+    """A plugin for pytest that hands each test with ``FIXTURE`` to ``use``."""
 
-    def __init__(self) -> None:
-        self.failed: list[str] = []
+    def __init__(self, use: Callable[[str, Callable[[], bool]], None]) -> None:
+        self._use, self._failed = use, False
+        self.error: Error | None = None
 
-    def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
-        items[:] = [item for item in items if FIXTURE in item.fixturenames]
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        if session.testsfailed:
+            raise session.Interrupted("a file of tests cannot be imported")
+        try:
+            for test in session.items:
+                if isinstance(test, pytest.Function) and FIXTURE in test.fixturenames:
+                    self._use(test.nodeid, partial(self._fails, test))
+        except Error as error:
+            self.error = error
+        return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.failed:
-            self.failed.append(report.nodeid)
+        self._failed |= report.failed
+
+    def _fails(self, test: pytest.Function) -> bool:
+        self._failed = False
+        test.ihook.pytest_runtest_protocol(item=test, nextitem=None)
+        return self._failed
 
 
-def first_failure(files: Sequence[Path]) -> str | None:
-    """The first test in ``files`` that fails. What they cache lasts from one call to the next."""
-    selection, output = _Selection(), io.StringIO()
+def each_test(use: Callable[[str, Callable[[], bool]], None]) -> None:
+    """Give ``use`` each test's name, and a function that runs it and says whether it fails."""
+    loop, output = _Loop(use), io.StringIO()
     with (
         mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"),
         contextlib.redirect_stdout(output),
     ):
-        arguments = [*map(str, files), "-x", "--tb=no", "-p", "no:cacheprovider"]
-        status = pytest.main(arguments, [selection])
-    if status and not selection.failed:
-        raise RuntimeError(f"pytest ended with {status!r}:\n{output.getvalue()}")
-    return selection.failed[0] if selection.failed else None
+        status = pytest.main([*map(str, TESTS), "--tb=no", "-p", "no:cacheprovider"], [loop])
+    if loop.error:
+        raise loop.error
+    if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+        raise Error(f"pytest ended with {status!r}:\n{output.getvalue()}")

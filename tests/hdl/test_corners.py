@@ -9,7 +9,7 @@ import pytest
 from systolica.isa import encoding
 from systolica.isa import instructions as isa
 from systolica.isa.program import DeviceStep, Program
-from systolica.isa.registers import Fault, Register, Status
+from systolica.isa.registers import Counter, Fault, Register, Status
 from systolica.isa.waits import add_waits
 from systolica.sim.golden import GoldenBackend
 from systolica.sim.random_programs import random_program
@@ -25,9 +25,23 @@ case = cache(Case)
 """Every mutant gets the same cases."""
 
 
-@pytest.mark.parametrize("seed", range(24))
+def test_after_power_up_only_the_identity_and_the_bases_are_not_zero(odd):
+    """It comes first, since under `make verify` the tests may share one simulation."""
+    with test_core.machine(ODD) as backend:
+        bus = backend.start()[0]
+        found = {x for x in (*Register, *Counter) if bus.read32(x)}
+    assert found <= {
+        Register.IDENTITY,
+        Register.FINGERPRINT,
+        Register.HOST_BASE,
+        Register.WEIGHT_BASE,
+    }
+
+
+@pytest.mark.parametrize("seed", [3, 4, 0, 6, 9, 1, 2, 5, 7, 8, *range(10, 24)])
 def test_random_case(odd, seed):
-    case(ODD, seed).run()
+    """Short cases come first, and a hang ends soon: most mutants get no further."""
+    case(ODD, seed, cycles_per_instruction=400).run()
 
 
 @pytest.mark.parametrize(

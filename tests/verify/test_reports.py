@@ -27,10 +27,22 @@ def test_a_point_that_is_neither_hit_nor_waived_misses_the_target(tmp_path):
     assert "core.fetch else: if (strange)" in (tmp_path / "missed-line.txt").read_text()
 
 
-def test_equivalent_mutants_count_neither_way_and_a_survivor_misses_the_target():
-    verdicts = [Verdict.CAUGHT] * 200 + [Verdict.PROVEN] * 3 + [Verdict.ARGUED] * 2
+def test_equivalent_mutants_lower_the_score_and_a_survivor_misses_the_target():
+    verdicts = [Verdict.CAUGHT] * 196 + [Verdict.PROVEN] * 3 + [Verdict.ARGUED]
     row = mutation.row(verdicts, [])
     assert row.met
-    assert row.measured.startswith("200 of 205 drawn (97.6%); 3 proven equivalent, 2 argued")
-    assert not mutation.row(verdicts[1:], []).met
-    assert not mutation.row([*verdicts, Verdict.SURVIVES], []).met
+    assert row.measured == "196 of 200 (98.0%); equivalent: 3 proven, 1 argued; unexplained: 0"
+    assert not mutation.row([*verdicts, Verdict.PROVEN], []).met
+    assert not mutation.row([Verdict.CAUGHT] * 199, []).met
+    assert not mutation.row([Verdict.CAUGHT] * 999 + [Verdict.SURVIVES], []).met
+
+
+def test_a_mutant_is_caught_only_by_failing_alone():
+    runs = []
+
+    def fails(group):
+        runs.append(group)
+        return 17 in group or 40 in group or {1, 5} <= set(group)
+
+    assert sorted(mutation.culprits(range(256), fails)) == [17, 40]
+    assert len(runs) < 40

@@ -1,12 +1,17 @@
 """Running a program through the bare registers, with any settings."""
 
+import dataclasses
+from functools import cache, partial
 from typing import NamedTuple
+
+import pytest
 
 from systolica.isa import encoding
 from systolica.isa import instructions as isa
 from systolica.isa.program import DeviceStep, Program
 from systolica.isa.registers import Counter, Fault, Register
 from systolica.sim.settings import Setting
+from systolica.sim.timing import estimate
 from tests.configs import ODD
 from tests.hdl.test_core import finish, start
 from verify.bench import FIRST_COUNT, FIRST_INDEX
@@ -66,3 +71,16 @@ def check(backend, program, expected, settings=FAST, cycles=300_000):
     memory = program.memory()
     backend.start()[0].save(memory)
     assert (memory == expected).all(), f"byte {(memory != expected).argmax()} is wrong"
+
+
+@cache
+def estimated(program, latency):
+    (step,), config = program.steps, dataclasses.replace(ODD, memory_latency=latency)
+    return estimate(program.instructions(step), config, step.start)
+
+
+def check_speed(backend, program, latency=2, slack=0):
+    run = measure(backend, program, {Setting.LATENCY: latency}, 100_000)
+    model, near = estimated(program, latency), partial(pytest.approx, abs=slack, rel=slack / 4000)
+    assert run.counters == near(model.counters)
+    assert [cycle for _, cycle in run.trace] == near([cycle for _, cycle in model.trace])

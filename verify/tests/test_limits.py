@@ -1,9 +1,10 @@
-"""Operands at, and just past, what is legal; and arithmetic at its ties and its widest."""
+"""Operands at, and just past, what is legal, and units at their busiest."""
 
 import dataclasses
 import random
 from collections import defaultdict
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ import pytest
 from systolica.errors import MachineError
 from systolica.isa import encoding
 from systolica.isa import instructions as isa
-from systolica.isa.arithmetic import wrap
 from systolica.isa.footprint import Space, footprint
-from systolica.isa.instructions import Function, Rounding, Type
+from systolica.isa.instructions import Function, Type
+from systolica.isa.operands import COUNT_BITS
 from systolica.isa.registers import Fault
 from systolica.sim.backend import FaultError
 from systolica.sim.golden import GoldenBackend
@@ -32,7 +33,6 @@ SIZES = {
     Space.ACCUMULATORS: (ODD.accumulator_rows, Fault.ACCUMULATOR_RANGE),
 }
 MOST_TURNS = 600
-INT32 = {"minimum": -(2**31), "maximum": 2**31 - 1}
 
 
 def family(i):
@@ -127,6 +127,21 @@ def test_a_fault_begins_exactly_at_each_operands_limit(odd, kind):
         assert fault(odd, program, {**FAST, FIRST_INDEX: r.choice(FIRST_INDICES)}) in allowed, i
 
 
+def test_each_vector_of_an_activate_may_end_with_the_buffer(odd):
+    add = {"function": Function.ADD, "from_buffer": 1, "use_bias": 1, "per_channel": 1}
+    for channels, kind, broadcast in product(range(1, ODD.lanes + 2), Type, range(2)):
+        size = kind.size * (1 if broadcast else channels)
+        operands = {"source_type": kind, "second_type": kind, "type": kind, "channels": channels}
+        operands |= {"broadcast": broadcast, "second_broadcast": broadcast}
+        sizes = {"source": size, "second": size, "destination": kind.size * channels}
+        sizes |= {"bias": 4 * channels, "multipliers": 4 * channels, "shifts": channels}
+        for (name, size), beyond in product(sizes.items(), range(2)):
+            if size > beyond:
+                i = isa.Activate(**add, **operands, **{name: ODD.buffer_bytes - size + beyond})
+                expected = (Fault.BUFFER_RANGE, 1) if beyond else None
+                assert fault(odd, alone(i), FAST) == expected, i
+
+
 @cache
 def encoding_cases():
     """Each operand at the ends of its legal values and of its bits, and each mode with each."""
@@ -164,6 +179,61 @@ def test_exactly_the_illegal_operands_are_refused(odd):
 
 
 @cache
+def far_strides(count, step, seed):
+    """Offsets that leave the input, and would come back into it if they wrapped."""
+    r, size = random.Random(seed), ODD.buffer_bytes
+    loops = {name: 2 for name in ("groups", "kernel_height", "kernel_width", "height", "width")}
+    steps = {name: r.randrange(20) for name in geometry(isa.MatrixMultiply) if "step" in name}
+    operands = {**loops, **steps, count: 9, step: r.randrange(size // 3, size), "depth": 15}
+    limits = {"x_limit": size // 2, "y_limit": size // 2, "pad_top": seed, "pad_left": seed}
+    multiply = isa.MatrixMultiply(**operands, **limits)
+    rows = multiply.groups * multiply.height * multiply.width
+    return in_order(
+        r.randbytes(size),
+        make(isa.ReadHostMemory, size=size),
+        isa.ReadWeights(tiles=tiles(multiply, ODD)),
+        multiply,
+        make(isa.Activate, width=rows, type=Type.INT32),
+        make(isa.WriteHostMemory, size=4 * rows * ODD.cols),
+        weights=r.randbytes(tiles(multiply, ODD) * TILE),
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "step"),
+    [
+        ("groups", "group_step"),
+        ("kernel_height", "kernel_y_step"),
+        ("kernel_width", "kernel_x_step"),
+        ("height", "y_step"),
+        ("width", "x_step"),
+    ],
+)
+def test_what_lies_far_beyond_the_limits_is_padding(odd, count, step):
+    for seed in range(3):
+        check(odd, *far_strides(count, step, seed))
+
+
+@cache
+def deep_windows():
+    """A depthwise product whose ``depth`` has one bit set, and is more than its groups use."""
+    r, code, size = random.Random(0), [make(isa.ReadHostMemory, size=100)], 2 * 4 * ODD.cols
+    for bit in range(COUNT_BITS):
+        window = {"depthwise": 1, "groups": 2, "group_step": ODD.cols, "x_limit": 100}
+        code += [
+            isa.ReadWeights(tiles=2),
+            isa.MatrixMultiply(**window, depth=1 << bit),
+            make(isa.Activate, width=2, destination=100, type=Type.INT32),
+            make(isa.WriteHostMemory, host=bit * size, buffer=100, size=size),
+        ]
+    return in_order(r.randbytes(COUNT_BITS * size), *code, weights=r.randbytes(2 * TILE))
+
+
+def test_every_bit_of_a_depthwise_depth_counts(odd):
+    check(odd, *deep_windows())
+
+
+@cache
 def crowded(seed):
     program = random_program(seed, ODD, 120, stretched=seed % 2)
     return program, run_in_order(program, program.instructions(program.steps[0]))
@@ -176,7 +246,7 @@ def test_random_programs_with_full_queues(odd, latency, stall):
 
 @pytest.mark.parametrize("seed", range(1, 40, 2))
 def test_random_programs_with_every_instruction_stretched(odd, seed):
-    check(odd, *crowded(seed))
+    check(odd, *crowded(seed), {**FAST, FIRST_INDEX: FIRST_INDICES[seed % len(FIRST_INDICES)]})
 
 
 @cache
@@ -199,147 +269,3 @@ def contention():
 
 def test_units_that_lose_the_buffer_lose_no_data(odd):
     check(odd, *contention())
-
-
-def words(values, dtype="int32"):
-    return np.array(values, dtype).tobytes()
-
-
-@cache
-def ties(seed):
-    """An add makes any product of 62 bits, and each channel has a shift of its own."""
-    r, count, products, shifts = random.Random(seed), 999, [], []
-    for _ in range(count):
-        shift = r.choice([r.randrange(62), r.randrange(20, 51)])
-        whole = r.getrandbits(min(r.choice([r.randrange(12), r.randrange(36)]), 61 - shift))
-        float_place = max(0, shift + whole.bit_length() - 25 + r.randint(-1, 1))
-        place = r.choice([r.randrange(shift + 1), float_place, min(30, shift)])
-        nudge = r.choice([0, 1, -1, 1, -1]) * 2**place + r.choice([0, 0, 1, -1, 2 ** (place // 2)])
-        product = (whole << shift) + r.choice([0, 1, 1, 1]) * (1 << shift) // 2 + nudge
-        products.append(max(1 - 2**61, min(product, 2**61 - 1)) * r.choice([1, -1]))
-        shifts.append(shift)
-    data = words([p >> 30 for p in products]) + words([p % 2**30 for p in products])
-    data += words([2**30] * count) + words(shifts, "uint8")
-    code, size = [make(isa.ReadHostMemory, size=len(data))], 4 * count
-    for rounding in Rounding:
-        code += [
-            make(
-                isa.Activate,
-                **{"function": Function.ADD, "channels": count, "rounding": rounding},
-                **{"from_buffer": 1, "source_type": Type.INT32, "second_type": Type.INT32},
-                **{"second": size, "per_channel": 1, "multipliers": 2 * size, "shifts": 3 * size},
-                **{"destination": 4 * size, "type": Type.INT32},
-            ),
-            make(isa.WriteHostMemory, host=len(data) + rounding * size, buffer=4 * size, size=size),
-        ]
-    return in_order(data + bytes(len(Rounding) * size), *code)
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_every_rounding_near_its_ties(odd, seed):
-    check(odd, *ties(seed))
-
-
-def near(r, value, bits=32):
-    """A signed number whose highest bit unlike ``value``'s is at any place."""
-    return int(wrap(np.int64(value ^ r.getrandbits(r.randrange(bits + 1))), bits))
-
-
-@cache
-def close_calls(seed):
-    """Values close to each end of a clamp, to each other in a pool, and to the ends of an int32."""
-    r, count, data, code = random.Random(seed), 96, b"", []
-    ends, size = (0, -1, 2**31 - 1, -(2**31)), 4 * count
-    for n in range(48):
-        centre = r.choice([r.getrandbits(32), r.getrandbits(32), near(r, r.choice(ends))])
-        bound = int(wrap(np.int64(centre), 32))
-        operands = [
-            {**INT32, "minimum": bound},
-            {**INT32, "maximum": bound},
-            {"minimum": near(r, bound), "maximum": bound},
-            {**INT32, "function": Function.MAX, "pool_width": 2, "pool_x_step": 4},
-            {**INT32, "zero_point": near(r, 0, 17), "multiplier": r.choice([1, -1, 2, 3, 4])},
-        ][n % 5]
-        place = {"host": len(data), "size": size}
-        data += words([near(r, bound) for _ in range(count)])
-        int32 = {"source_type": Type.INT32, "type": Type.INT32, "destination": 1000}
-        code += [
-            make(isa.ReadHostMemory, **place),
-            make(isa.Activate, from_buffer=1, channels=count - 1, **int32, **operands),
-            make(isa.WriteHostMemory, **{**place, "size": size - 4}, buffer=1000),
-        ]
-    return in_order(data, *code)
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_comparisons_of_close_values(odd, seed):
-    check(odd, *close_calls(seed))
-
-
-@cache
-def reciprocals(length, channels):
-    """With the widest clamp, a result is the low byte of a quotient that shows every bit."""
-    r, pixels = random.Random(length), max(1, 48 // channels)
-    terms = [r.getrandbits(length) for _ in range(isa.TABLE_ENTRIES)]
-    data = words(terms, "uint32") + r.randbytes(1024 + pixels * channels)
-    size, source = pixels * channels, len(data) - pixels * channels
-    softmax = make(
-        isa.Activate,
-        **{"function": Function.SOFTMAX, "channels": channels, "width": pixels, **INT32},
-        **{"from_buffer": 1, "source": source, "table": 1024, "destination": len(data)},
-        shift=max(0, 30 - length),
-    )
-    out = make(isa.WriteHostMemory, buffer=len(data), size=size)
-    return in_order(data, make(isa.ReadHostMemory, size=len(data)), softmax, out)
-
-
-def test_softmax_of_every_size_of_total(odd):
-    for length in range(33):
-        check(odd, *reciprocals(length, 2))
-    for bits in range(2, 12):
-        check(odd, *reciprocals(32, 3 << bits))
-
-
-@cache
-def curves(function, integer_bits, step):
-    """Every ``step``-th value of an int16, and all near zero and the ends; a part at a time."""
-    edges = [(middle + n) % 2**16 for middle in (0, 2**15) for n in range(-16, 16)]
-    values = words([*edges, *range(integer_bits, 2**16, step)], "uint16")
-    code, part = [], 8192
-    for at in range(0, len(values), part):
-        size = min(part, len(values) - at)
-        kinds = {"source_type": Type.INT16, "type": Type.INT16, "integer_bits": integer_bits}
-        where = {"from_buffer": 1, "destination": part, "channels": size // 2}
-        code += [
-            make(isa.ReadHostMemory, host=at, size=size),
-            make(isa.Activate, function=function, **where, **kinds),
-            make(isa.WriteHostMemory, host=at, buffer=part, size=size),
-        ]
-    return in_order(values, *code)
-
-
-@pytest.mark.parametrize("function", isa.CURVES)
-def test_curves_over_their_whole_range(odd, function):
-    for integer_bits in range(isa.MAX_INTEGER_BITS + 1):
-        check(odd, *curves(function, integer_bits, 31))
-
-
-@cache
-def large_sums():
-    """The greatest products, added until the sums have wrapped, and shown at each doubling."""
-    r, rows = random.Random(0), ODD.rows
-    data = bytes(r.choices([0, 1, 254, 255, 255, 255], k=200)) + bytes([255, 0] * 3)
-    code, size = [make(isa.ReadHostMemory, size=len(data))], 4 * rows * ODD.cols
-    for n in range(12):
-        weights = {"from_buffer": 1, "source": 200, "width": ODD.cols, "step": 0, "unsigned": 1}
-        code += [
-            make(isa.ReadWeights, **weights, zero_point=128 * (n % 2), depth=rows << n),
-            make(isa.MatrixMultiply, unsigned=1, width=rows, kernel_width=1 << n, accumulate=n > 0),
-            make(isa.Activate, width=rows, destination=1000, type=Type.INT32),
-            make(isa.WriteHostMemory, host=len(data) + n * size, buffer=1000, size=size),
-        ]
-    return in_order(data + bytes(12 * size), *code)
-
-
-def test_sums_of_every_size(odd):
-    check(odd, *large_sums())
