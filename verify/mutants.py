@@ -1,4 +1,4 @@
-"""Drawing mutants, building one simulator for all of them, and proving one equivalent.
+"""Drawing mutants, building one simulator for many of them, and proving one equivalent.
 
 A mutant inverts one bit of one cell's port, ties it to 0 or 1, or inverts it whenever another bit
 of the port is 0, or is 1.

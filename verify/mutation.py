@@ -71,15 +71,14 @@ def _catch(tests: range, batch: Batch) -> dict[Mutant, str]:
     return caught
 
 
-def _judge(mutant: Mutant, test: str | None, proven: bool) -> tuple[Verdict, str]:
+def _judge(test: str | None, proven: bool, argument: str | None) -> tuple[Verdict, str]:
     """The verdict, with the test or the argument behind it. A test overrules an argument."""
-    arguments = tomllib.loads(ARGUMENTS.read_text("utf-8"))
     if test:
         return Verdict.CAUGHT, test
     if proven:
         return Verdict.PROVEN, ""
-    if mutant.name in arguments:
-        return Verdict.ARGUED, " ".join(arguments[mutant.name].split())
+    if argument:
+        return Verdict.ARGUED, " ".join(argument.split())
     return Verdict.SURVIVES, ""
 
 
@@ -115,7 +114,10 @@ def run(pool: Executor, seed: int, drawn: int, folder: Path) -> list[Row]:
     if any(proofs[mutant] for mutant in controls):
         raise Error("ABC finds a mutant equivalent that a test caught, so its proofs are void")
 
-    results = {m: _judge(m, caught.get(m), proofs.get(m, False)) for m in mutants}
+    arguments = tomllib.loads(ARGUMENTS.read_text("utf-8"))
+    results = {
+        m: _judge(caught.get(m), proofs.get(m, False), arguments.get(m.name)) for m in mutants
+    }
     lines = {m: f"{m}: {verdict}{why and ': '}{why}" for m, (verdict, why) in results.items()}
     (folder / "mutants.txt").write_text("".join(f"{line}\n" for line in lines.values()))
     return [row([verdict for verdict, _ in results.values()], [lines[mutant] for mutant in rest])]
