@@ -11,7 +11,6 @@ from systolica.errors import MachineError
 from systolica.gen.fpga.boards import Board, Use
 from systolica.gen.fpga.floorplan import pin_multipliers
 from systolica.gen.fpga.tools import run_tool
-from systolica.hdl.board.sdram.controller import DOMAIN, PIN_DOMAIN
 from systolica.hdl.lib.ram import NO_COLLISIONS
 from systolica.isa.config import Config
 
@@ -142,7 +141,7 @@ class Flow:
         worst = best.worst
         what = "the design" if worst is best.core else f"the clock {worst.name}"
         cure = f"--clock {int(worst.achieved_mhz)} or " if worst is best.core else ""
-        if DOMAIN in worst.name.lower():
+        if self._board.sdram_mhz and worst is not best.core:
             cure = f"--sdram-clock {int(self._board.sdram_mhz * (1 - worst.shortfall))} or "
         raise MachineError(
             f"timing is not met: {what} reaches {worst.achieved_mhz:.1f} MHz of "
@@ -162,26 +161,29 @@ class Flow:
         core_mhz = self._board.clock_mhz
         clocks = [Clock(name, c["constraint"], c["achieved"]) for name, c in report["fmax"].items()]
         core, *others = sorted(clocks, key=lambda clock: abs(clock.wanted_mhz - core_mhz))
-        others += self._between_sdram_clocks(report)
+        if self._board.sdram_mhz:
+            others += self._between_sdram_clocks(report, others)
         cells = report["utilization"]
         use = {name: (cells[c]["used"], cells[c]["available"]) for c, name in RESOURCES.items()}
         return Routed(seed, core._replace(wanted_mhz=core_mhz), others, use)
 
-    def _between_sdram_clocks(self, report: Any) -> list[Clock]:
+    def _between_sdram_clocks(self, report: Any, others: list[Clock]) -> list[Clock]:
         """The paths between the SDRAM's controller and its pins, as the clocks that they allow.
 
         nextpnr takes all clocks as unrelated, and only reports the longest path from each to each.
         That does for the core's, which has asynchronous queues. But these two clocks come from one
         PLL, and a path between them has one cycle of the faster.
         """
+        chip_mhz = self._board.sdram_mhz
+        # A clock's name is any of its net's, so the two are known by their frequencies.
+        rates = {
+            f"posedge {clock.name}": round(2 * clock.wanted_mhz / chip_mhz) for clock in others
+        }
         clocks = []
-        for path in report.get("critical_paths", []):
-            ends = path["from"], path["to"]
-            if all(DOMAIN in end for end in ends) and sum(PIN_DOMAIN in end for end in ends) == 1:
-                nanoseconds = sum(step["delay"] for step in path["path"]) + SKEW_NS
-                clocks.append(
-                    Clock("of the SDRAM's pins", self._board.sdram_mhz, 1000 / nanoseconds)
-                )
+        for path in report["critical_paths"]:
+            if {rates.get(path["from"]), rates.get(path["to"])} == {1, 2}:
+                allowed_mhz = 1000 / (sum(step["delay"] for step in path["path"]) + SKEW_NS)
+                clocks.append(Clock("of the SDRAM's pins", chip_mhz, allowed_mhz))
         return clocks
 
     def write_bitstream(self) -> Path:

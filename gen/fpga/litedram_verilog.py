@@ -22,8 +22,8 @@ from systolica.hdl.board.sdram.start_up import ADDRESS_LINES, CAS_LATENCY
 
 REFRESH_NS = 64e6 / words.ROWS
 _TO_THE_PHY = "cke cs_n ras_n cas_n we_n bank address wrdata wrdata_en wrdata_mask".split()
-_REGISTER_CYCLES = 2
-"""What the registers on the way to the PHY and back add to a read."""
+_REGISTER_CYCLES = 3
+"""What registers add to a read: two cycles around the PHY, and one on the way to the pins."""
 
 
 class _Chip(SDRModule):  # type: ignore[misc]

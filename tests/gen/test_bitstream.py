@@ -25,11 +25,12 @@ def nextpnr(*core_by_seed, memory=150, crossing=3):
         report = {
             "utilization": {cell: {"used": 1, "available": 2} for cell in ecp5.RESOURCES},
             "critical_paths": [
-                {"from": "sdram_clk", "to": "sdram_pins_clk", "path": [{"delay": crossing}]},
-                {"from": "clk", "to": "sdram_clk", "path": [{"delay": 20}]},
+                {"from": "posedge half", "to": "posedge sdram", "path": [{"delay": crossing}]},
+                {"from": "posedge core", "to": "posedge sdram", "path": [{"delay": 20}]},
             ],
             "fmax": {
                 "sdram": {"constraint": 142.5, "achieved": memory},
+                "half": {"constraint": 71.25, "achieved": 80},
                 "core": {"constraint": CLOCK, "achieved": CLOCK * share},
             },
         }

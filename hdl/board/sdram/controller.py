@@ -120,6 +120,7 @@ class SdramController(wiring.Component):
     def __init__(self, config: Config, chip_mhz: float) -> None:
         self._config = config
         self._mhz = chip_mhz / 2
+        self._late_data = Signal(words.DATA_LINES, name="late_data")
         super().__init__({"words": In(words.signature(config)), "pins": Out(PINS)})
 
     def elaborate(self, platform: object) -> Module:
@@ -168,15 +169,35 @@ class SdramController(wiring.Component):
             i_wdata_we=word.strb,
             o_rdata_valid=read.w_en,
             o_rdata_data=read.w_data,
-            i_dq_i=self.pins.dq_i,
+            i_dq_i=self._late_data,
             **{f"o_{name}": signal for name, signal in early.items()},
         )
-        # This register lets the long way to the pins begin on their own clock. It also makes the
-        # read data come in the cycle in which LiteDRAM looks for them at a CAS latency of 3.
+        way_to_pins = self._way_to_pins(early, start_up.done)
+        m.submodules.way_to_pins = DomainRenamer(PIN_DOMAIN)(way_to_pins)
+        return m
+
+    def _way_to_pins(self, early: dict[str, Signal], started: Signal) -> Module:
+        """Registers between LiteDRAM and the I/O cells: two on the way out, and one on the way in.
+
+        The pins lie along a whole edge of the FPGA, which is too far for one of their cycles. The
+        odd number also brings read data in the half of a cycle in which LiteDRAM takes them at a
+        CAS latency of 3.
+        """
+        m = Module()
         for name, signal in early.items():
-            m.d[PIN_DOMAIN] += getattr(self.pins, name).eq(signal)
-        with m.If(~start_up.done):
-            m.d[PIN_DOMAIN] += self.pins.dm.eq(-1)
+            halfway = Signal(len(signal), init=OUTPUTS[name].init, name=f"halfway_{name}")
+            m.d.sync += halfway.eq(signal)
+            if name == "dm":
+                with m.If(~started):
+                    m.d.sync += halfway.eq(-1)
+            if name == "dq_oe":
+                # The I/O cells want the inverse, so with this register no gate stands before them.
+                released = Signal(init=1)
+                m.d.sync += released.eq(~halfway)
+                m.d.comb += self.pins.dq_oe.eq(~released)
+            else:
+                m.d.sync += getattr(self.pins, name).eq(halfway)
+        m.d.sync += self._late_data.eq(self.pins.dq_i)
         return m
 
 
