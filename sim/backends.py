@@ -3,10 +3,12 @@
 import dataclasses
 import importlib
 import re
+from pathlib import Path
 from typing import Any
 
 from systolica.errors import Error
 from systolica.isa.config import Config
+from systolica.isa.link import Fact
 from systolica.isa.memory import MemorySystem
 from systolica.sim.backend import Backend
 from systolica.sim.settings import Options
@@ -34,6 +36,26 @@ def canonical(name: str) -> str:
     """A back end's name as it is listed. Only a port's letter case matters."""
     name = name.strip()
     return name if is_port(name) else name.lower()
+
+
+def config_for(name: str, given: Config | str | Path | None) -> Config | None:
+    """The config that is ``given``, if any. A board is asked for its own, and refuses another."""
+    config = None if given is None else Config.parse(given)
+    if not is_port(name):
+        return config
+    from systolica.sim.board.connection import Connection
+
+    with Connection(canonical(name)) as board:
+        board.require_config(config or board.config)
+        return config or board.config
+
+
+def board_clock_mhz(name: str) -> float:
+    """The clock of the core on the port ``name``, which must not be open."""
+    from systolica.sim.board.connection import Connection
+
+    with Connection(canonical(name)) as board:
+        return board.facts[Fact.CLOCK_HZ] / 1e6
 
 
 def open_backend(name: str, config: Config, **options: Any) -> Backend:

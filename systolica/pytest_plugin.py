@@ -16,9 +16,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption(
         "--systolica-config",
-        default="default",
         metavar="CONFIG",
-        help="its config: a preset, ROWSxCOLS or a TOML file (default: default)",
+        help="its config: a preset, ROWSxCOLS or a TOML file (default: a board's own, or default)",
     )
 
 

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Iterator
 
 from systolica.errors import Error, MachineError
-from systolica.isa.config import PRESETS, Config
+from systolica.isa.config import Config
 from systolica.isa.link import Fact
-from systolica.isa.program import DeviceStep, Memory, Program, hardware_differences
+from systolica.isa.program import DeviceStep, Memory, Program
 from systolica.sim.backend import Measurements
 from systolica.sim.board.connection import Connection
 from systolica.sim.board.memories import HostMemory, WeightMemory
@@ -64,7 +64,7 @@ class BoardBackend:
         if self._board is None:
             with self._closing_on_error():
                 self._connection = Connection(self._url)
-                require_board_config(self._url, self._connection.config, self._config)
+                self._connection.require_config(self._config)
                 self._board = OpenBoard(self._connection)
         return self._board
 
@@ -112,17 +112,6 @@ class BoardBackend:
         self._connection = None
         if connection:
             connection.close()
-
-
-def require_board_config(url: str, theirs: Config, ours: Config) -> None:
-    """Refuse a config that is not the board's."""
-    if differences := hardware_differences(theirs, ours):
-        presets = [name for name, preset in PRESETS.items() if preset.hardware == theirs]
-        config = f"the config {presets[0]}" if presets else "another config"
-        raise Error(
-            f"the board on {url} was built with {config} ({differences}): "
-            "give no config, so that the board's own is used, and compile any program again for it"
-        )
 
 
 def _require_room(facts: dict[Fact, int], host: int, weights: int) -> None:

@@ -9,8 +9,9 @@ import serial
 from systolica import forks
 from systolica.errors import Error, MachineError
 from systolica.isa import link
-from systolica.isa.config import Config
+from systolica.isa.config import PRESETS, Config
 from systolica.isa.link import WORD_BYTES, Fact, MemoryTest, Operation, Space
+from systolica.isa.program import hardware_differences
 from systolica.isa.registers import Register, fingerprint
 from systolica.sim.board.serial_link import TIMEOUT_SECONDS, Link, Request, SilenceError
 from systolica.sim.board.shortcut import ShortcutLink
@@ -83,6 +84,16 @@ class Connection:
 
     def _words(self, space: Space, offset: int, count: int) -> tuple[int, ...]:
         return struct.unpack(f"<{count}I", self.link.read(space, offset, count * WORD_BYTES))
+
+    def require_config(self, config: Config) -> None:
+        """Refuse a config that is not the board's."""
+        if differences := hardware_differences(self.config, config):
+            presets = [name for name, preset in PRESETS.items() if preset.hardware == self.config]
+            theirs = f"the config {presets[0]}" if presets else "another config"
+            raise Error(
+                f"the board on {self.url} was built with {theirs} ({differences}). Give no "
+                "config, so that the board's own is used, and compile a program again for it"
+            )
 
     def require_working_memory(self) -> None:
         """Wait for the test that the board gives its memory as it starts, and report a failure."""

@@ -128,11 +128,16 @@ def pieces(spans: Sequence[range], size: int) -> list[range]:
 
 
 class Link:
-    """Reads and writes whole words through a pyserial port. ``retries`` counts what was lost."""
+    """Reads and writes whole words through a pyserial port."""
+
+    requests: int
+    """How many it has made. The last one has this as its sequence number."""
+    retries: int
+    """How often it had to try again."""
 
     def __init__(self, port: serial.Serial) -> None:
         self._port = port
-        self._sequence = 0
+        self.requests = 0
         self._greeted = False
         self._unfinished = b""
         """The start of a frame whose end has not come yet."""
@@ -233,8 +238,8 @@ class Link:
             self._port.write(b"".join(frames))
 
     def _command(self, request: Request) -> int:
-        self._sequence += 1
-        return request.command(self._sequence)
+        self.requests += 1
+        return request.command(self.requests)
 
     def _receive(self, under_way: Sequence[_Flight]) -> dict[int, bytes]:
         """The next answers by their commands, or none in time. Late answers are passed over."""

@@ -22,7 +22,7 @@ from systolica.isa.memory import MemorySpec, MemorySystem
 from systolica.isa.program import DeviceStep, Memory, Program, hardware_differences, require_one_run
 from systolica.progress import Progress, stage
 from systolica.sim.backend import Measurements
-from systolica.sim.backends import canonical
+from systolica.sim.backends import canonical, config_for
 from systolica.sim.timing import estimate_program
 
 STATE_MODES = ("carry", "reset")
@@ -35,7 +35,8 @@ class Device:
     a ``with`` block, to stop the simulator.
 
     Args:
-        config: A ``Config``, a preset's name, ``"ROWSxCOLS"`` or a TOML file.
+        config: A ``Config``, a preset's name, ``"ROWSxCOLS"`` or a TOML file. The default is a
+            board's own, and else ``default``.
         backend: ``verilator``, ``amaranth`` or ``icarus`` to simulate the RTL; ``golden`` for
             values without cycles; ``timing`` for estimated cycles without values; or a board's
             serial port.
@@ -45,7 +46,7 @@ class Device:
         vcd: A file for the waveform of all runs. It is complete once the device is closed.
 
     Raises:
-        Error: The config, the back end or the memory is unknown.
+        Error: The config, the back end or the memory is unknown, or a board does not answer.
 
     Example:
         ``systolica.Device("small").matmul([[2, 3]], [[4], [5]]).outputs[0]`` is ``[[23]]``.
@@ -53,14 +54,16 @@ class Device:
 
     def __init__(
         self,
-        config: Config | str | Path = "default",
+        config: Config | str | Path | None = None,
         backend: str = "verilator",
         *,
         memory: MemorySpec = "ideal",
         vcd: str | Path | None = None,
     ) -> None:
-        self.config = Config.parse(config)
         self.backend = canonical(str(backend))
+        if config is None:
+            config = config_for(self.backend, None) or "default"
+        self.config = Config.parse(config)
         self.memory = MemorySystem.parse(memory, self.config)
         self._runner = Runner(self.backend, self.config, self.memory, vcd)
         self._lock = forks.Lock()

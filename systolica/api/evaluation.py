@@ -27,7 +27,7 @@ from systolica.isa import program_file
 from systolica.isa.config import MIB, Config, ceil_div
 from systolica.isa.program import Preprocessing, Program, Slot
 from systolica.progress import Progress, stage
-from systolica.sim.backends import canonical
+from systolica.sim.backends import canonical, config_for
 
 if TYPE_CHECKING:
     from systolica.api.language.model import Perplexity
@@ -99,7 +99,7 @@ def evaluate(
         model: A model's file, a program's file, or a ``Program``. Its first output has the scores.
         data: A ``.npz`` file or a dict, with ``inputs`` and ``labels``; or a folder of images,
             with a ``labels.csv`` or a subfolder for each class.
-        config: The config to compile for. A program brings its own.
+        config: The config to compile for. A program brings its own, and so does a board.
         backend: Any that gives values. All give the same, and ``golden`` is the fastest.
         labels: The names of the model's classes in order, or a file with one on each line.
         label_offset: Is added to each label's number: 1 for a model with a background class.
@@ -130,7 +130,7 @@ def evaluate(
         program = model if isinstance(model, Program) else programs.load(model)
         require_config(program, Config.parse(config or program.config))
     else:
-        chosen = Config.parse(config or "default")
+        chosen = config_for(backend, config) or Config.parse("default")
         later = {key: compile_options.pop(key) for key in COMPILING if key in compile_options}
         source = models.open_model(model, **compile_options)
         program = source.compile(chosen, **later)
@@ -169,7 +169,7 @@ def _perplexity(
         text = files.read_text(files.as_path(data))
     if not isinstance(model, Program) and programs.is_loadable(files.as_path(model)):
         model = programs.load(model)
-    own = model.config if isinstance(model, Program) else "default"
+    own = model.config if isinstance(model, Program) else None
     with Device(config or own, backend) as device:
         return LanguageModel(model, device, **options).perplexity(text)
 

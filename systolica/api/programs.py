@@ -9,6 +9,7 @@ from systolica.isa import assembly, program_file
 from systolica.isa.config import Config
 from systolica.isa.program import Program
 from systolica.progress import stage
+from systolica.sim.backends import config_for
 
 ASSEMBLY_SUFFIXES = (".s", ".asm")
 MODEL_SUFFIXES = (".tflite", ".onnx")
@@ -47,6 +48,15 @@ def load(path: str | Path, config: Config | str | Path | None = None) -> Program
         wanted = Config.parse(config)
         with reading(path):
             require_config(program, wanted)
+    return program
+
+
+def load_for(backend: str, path: Path, config: Config | str | Path | None) -> Program:
+    """As :func:`load`. On a board, assembly takes its config, and a program must have that."""
+    if not program_file.is_program(path):
+        return load(path, config_for(backend, config))
+    program = load(path, config)
+    config_for(backend, program.config)
     return program
 
 

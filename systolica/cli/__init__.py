@@ -14,6 +14,7 @@ from systolica.cli import (
     area,
     build,
     demo,
+    doctor,
     evaluate,
     explore,
     generate,
@@ -26,6 +27,8 @@ from systolica.cli.display import showing_progress
 from systolica.cli.termination import SIGNALLED, exit_on_sigterm
 from systolica.errors import require_posix
 
+GROUPS = demo, run, generate, evaluate, profile, explore, programs, hardware, area, build, doctor
+"""The modules with the commands, in the order of the help."""
 FAILED = 1
 BAD_INPUT = 2
 
@@ -39,7 +42,7 @@ def parser() -> argparse.ArgumentParser:
     )
     top.add_argument("--version", action="version", version=f"systolica {systolica.__version__}")
     commands = top.add_subparsers(title="commands", metavar="COMMAND")
-    for group in (demo, run, generate, evaluate, profile, explore, programs, hardware, area, build):
+    for group in GROUPS:
         group.add_commands(commands)
     return top
 

@@ -22,7 +22,7 @@ def add_commands(commands: Commands) -> None:
         metavar="N",
         help="which to show (0 to 9)",
     )
-    options.add_config(parser)
+    options.add_config(parser, default=None)
     options.add_backend(parser)
 
 

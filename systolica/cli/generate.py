@@ -38,9 +38,8 @@ def add_commands(commands: Commands) -> None:
     add(
         "--clock",
         type=float,
-        default=USUAL_CLOCK_MHZ,
         metavar="MHZ",
-        help=f"for the report's tokens a second (default: {USUAL_CLOCK_MHZ})",
+        help=f"for the report's tokens a second (default: a board's own, or {USUAL_CLOCK_MHZ})",
     )
     options.add_quantising(parser)
     options.add_config(parser, default=None)
@@ -55,10 +54,11 @@ def open_language_model(args: Arguments) -> "LanguageModel":
 
     options.refuse_for_language(args)
     model = args.model
-    config = args.config or "default"
     if programs.is_loadable(model):
-        model = programs.load(model, args.config)
+        model = programs.load_for(args.backend, model, args.config)
         config = model.config
+    else:
+        config = options.config_for_model(args)
     device = systolica.Device(config, args.backend, memory=vars(args).get("memory"))
     return systolica.LanguageModel(
         model, device, weight_bits=args.weight_bits, context=args.context, tolerance=args.tolerance
@@ -67,6 +67,10 @@ def open_language_model(args: Arguments) -> "LanguageModel":
 
 def generate(args: Arguments) -> None:
     """Let a language model continue a prompt, and report its cycles a token."""
+    from systolica.sim.backends import board_clock_mhz, is_port
+
+    if args.clock is None:
+        args.clock = board_clock_mhz(args.backend) if is_port(args.backend) else USUAL_CLOCK_MHZ
     if not 0 < args.clock < math.inf:
         raise systolica.Error(f"--clock must be above 0, got {args.clock}")
     model = open_language_model(args)
@@ -135,6 +139,7 @@ def _print_text(
     written: "Generation", model: "LanguageModel", args: Arguments, is_chat: bool
 ) -> None:
     from systolica.cli import report
+    from systolica.sim.backends import is_port
 
     device = model.device
     given = len(written.prompt_tokens)
@@ -144,12 +149,18 @@ def _print_text(
     ]
     if written.cycles_per_token:
         rate = _tokens_a_second(written, args.clock)
-        share = f"{written.bandwidth_share:.1%} of the bandwidth of {device.memory.describe()}"
+        speed = f"{rate:,.1f} tokens a second, if the clock were {args.clock:g} MHz"
+        traffic = f"{written.bytes_per_token:,} bytes a token"
+        if is_port(device.backend):
+            speed = f"{rate:,.1f} tokens a second at {args.clock:g} MHz, the link not counted"
+        else:
+            share = f"{written.bandwidth_share:.1%}"
+            traffic += f"; {share} of the bandwidth of {device.memory.describe()}"
         facts += [
             ("Prefill", f"{written.prefill_cycles:,} cycles, for the prompt but its last token"),
             ("Decoding", f"{written.cycles_per_token:,} cycles a token"),
-            ("Speed", f"{rate:,.1f} tokens a second, if the clock were {args.clock:g} MHz"),
-            ("Memory", f"{written.bytes_per_token:,} bytes a token; {share}"),
+            ("Speed", speed),
+            ("Memory", traffic),
         ]
     facts += report.language_facts(model.program)
     if given + len(written.tokens) > model.context and len(written.tokens) < args.tokens:

@@ -31,7 +31,7 @@ def command(
 
 
 def add_config(parser: argparse.ArgumentParser, default: str | None = "default") -> None:
-    """``--config``. With no ``default``, a program or a source may bring its own."""
+    """``--config``. With no ``default``, a board, a program or a source may bring its own."""
     parser.add_argument(
         "--config",
         default=default,
@@ -314,9 +314,8 @@ def open_program(
     """The model, unless the file is a program; its program; and the config to run that on."""
     from systolica.api import programs
 
-    config = None if args.config is None else systolica.Config.parse(args.config)
     if not programs.is_loadable(args.model):
-        config = config or systolica.Config.parse("default")
+        config = config_for_model(args)
         model, program = compile_model(args, config, shapes_only=shapes_only, inputs=inputs)
         return model, program, config
     for_models = {
@@ -333,8 +332,20 @@ def open_program(
     for option, given in for_models.items():
         if given:
             raise systolica.Error(f"{option} is for models: this is a program")
-    program = programs.load(args.model, config)
-    return None, program, config or program.config
+    program = programs.load_for(_backend(args), args.model, args.config)
+    return None, program, systolica.Config.parse(args.config or program.config)
+
+
+def config_for_model(args: Arguments) -> "systolica.Config":
+    """The config to compile for: that of ``--config``, or the board's own, or the default."""
+    from systolica.sim.backends import config_for
+
+    return config_for(_backend(args), args.config) or systolica.Config.parse("default")
+
+
+def _backend(args: Arguments) -> str:
+    """That of ``--backend``, which a command that runs nothing does not have."""
+    return str(vars(args).get("backend", ""))
 
 
 def is_language_model(path: Path) -> bool:
@@ -362,7 +373,7 @@ def language_program(args: Arguments) -> "systolica.Program":
         return open_program(args, shapes_only=False)[1]
     return systolica.compile(
         args.model,
-        args.config or "default",
+        config_for_model(args),
         memory=args.memory,
         weight_bits=args.weight_bits or 8,
         context=args.context,

@@ -3,11 +3,15 @@
 import random
 
 import pytest
+from amaranth.hdl import Module
 from amaranth.sim import Simulator
 
 from systolica.hdl.board.block_ram import BlockRam
+from systolica.hdl.board.bridge import ACCESS
+from systolica.hdl.board.facts import answer_facts
 from systolica.hdl.board.uart import Receiver, Transmitter
-from systolica.isa.link import BAUD
+from systolica.isa.config import PRESETS, Config
+from systolica.isa.link import BAUD, CONFIG_WORDS, Fact, config_from_words
 
 BURSTS = [(0, 16), (16, 1), (17, 1), (18, 2), (20, 12), (32, 1)]
 """Each one's first beat and its length. Together they cover the beats from 0."""
@@ -96,3 +100,21 @@ def test_each_edge_of_the_transmitter_is_within_a_cycle_of_its_time(mhz):
     ideal = [edges[0] + bit * divisor for bit in range(10)]
     assert edges == pytest.approx(ideal, abs=0.5 + 0.01 * divisor)
     assert 0 <= next_start - edges[0] - 10 * divisor <= 2 + 0.01 * divisor
+
+
+@pytest.mark.parametrize(
+    "config", [PRESETS["tpu-v1"], Config(rows=12, cols=6, lanes=3, winograd=True, table=False)]
+)
+def test_a_board_tells_any_config(config):
+    m, access, words = Module(), ACCESS.create(), []
+    answer_facts(m, access, config, {fact: 100 + fact for fact in Fact})
+
+    async def bench(ctx):
+        for index in range(len(Fact) + CONFIG_WORDS):
+            ctx.set(access.offset, 4 * index)
+            await ctx.tick()
+            words.append(ctx.get(access.answer))
+
+    simulate(m, bench)
+    assert words[: len(Fact)] == [100 + fact for fact in Fact]
+    assert config_from_words(words[len(Fact) :]) == config.hardware

@@ -15,9 +15,9 @@ from systolica import demo
 from systolica.cli import main
 from systolica.gen.fpga.boards import BOARDS
 from systolica.isa.assembly import assemble
-from systolica.isa.link import ESCAPE, FLAG, Fact, Space
+from systolica.isa.link import ESCAPE, FIRST_RELEASE_BAUD, FLAG, Fact, Space
 from systolica.sim.backend import FaultError
-from systolica.sim.board import protocol_simulated
+from systolica.sim.board import connection, protocol_simulated
 from systolica.sim.board import serial_link as link
 from systolica.sim.board.backend import BoardBackend
 from systolica.sim.settings import Options
@@ -70,7 +70,7 @@ def golden(program, *inputs):
 
 
 def test_the_demo_is_exact(capsys):
-    assert main(["demo", "--config", "ulx3s-25f", "--backend", URL]) == 0
+    assert main(["demo", "--backend", URL]) == 0
     assert "equal to the golden model and to LiteRT" in capsys.readouterr().out
 
 
@@ -232,3 +232,44 @@ def test_a_forked_process_gets_a_simulated_board_of_its_own(device):
     assert swaps(device)
     assert in_fork(lambda: swaps(device))
     assert swaps(device)
+
+
+def test_a_new_process_finds_the_weights_there_but_not_after_a_power_cycle(line, monkeypatch):
+    port = line(URL)
+    monkeypatch.setattr(connection, "_open", lambda url: port)
+    monkeypatch.setattr(connection.Connection, "close", lambda self: None)
+    weights = np.random.default_rng(0).integers(-128, 128, (64, 64), np.int8)
+    row = np.ones((1, 64), np.int8)
+
+    def sent():
+        line.sent = 0
+        product = systolica.Device(backend=URL).matmul(row, weights).outputs[0]
+        assert np.array_equal(product, row.astype(int) @ weights)
+        return line.sent
+
+    assert sent() > weights.size > 4 * sent()
+    port.close()
+    port.open()
+    assert sent() > weights.size
+    port.close()
+
+
+def test_commands_learn_the_config_from_the_board(tmp_path, capsys):
+    source, program = tmp_path / "swap.s", tmp_path / "swap.program"
+    source.write_text(SWAP)
+    assert main(["profile", str(source), "--backend", URL]) == 0
+    assert "4×4" in capsys.readouterr().out
+    assert main(["asm", str(source), "-o", str(program), "--config", "tiny"]) == 0
+    for arguments in [str(program)], [str(demo.MODEL), "--config", "tiny"]:
+        assert main(["run", *arguments, "--backend", URL]) == 2
+        assert "was built with the config ulx3s-25f (lanes = 1, not 4" in capsys.readouterr().err
+
+
+def test_a_bitstream_of_the_first_release_is_told_apart(line):
+    def down(request):
+        """That release answered a read of one word as this one does, but at its own rate."""
+        return request if line.board.baudrate == FIRST_RELEASE_BAUD else b""
+
+    line.down = down
+    with pytest.raises(systolica.Error, match=r"earlier release.*build and load it anew"):
+        systolica.Device(backend=URL)

@@ -21,6 +21,7 @@ from systolica.isa.calls import Linker
 from systolica.isa.program import Program
 from systolica.isa.registers import Counter
 from systolica.progress import stage
+from systolica.sim.backends import is_port
 
 with needs("language", "a language model"):
     from systolica.api.language.checkpoint import Checkpoint
@@ -51,7 +52,8 @@ class Generation:
     token_cycles: list[int] | None
     """For each new token."""
     bandwidth_share: float | None
-    """In decoding: the bytes moved, over those that the busiest memory could have moved."""
+    """In decoding: the bytes moved, over those that the busiest memory could have moved. None
+    on a board."""
     bytes_per_token: int | None
 
     @property
@@ -215,7 +217,7 @@ class LanguageModel:
             given,
             prefill_cycles,
             np.diff(ends).tolist(),
-            self._least_cycles(*moved) / ends[-1],
+            None if is_port(self.device.backend) else self._least_cycles(*moved) / ends[-1],
             sum(moved) // len(written),
         )
 
@@ -258,7 +260,9 @@ class LanguageModel:
         # Each piece ends with the token that the next begins with, so all but the first are scored.
         length = min(self.context, PERPLEXITY_TOKENS)
         pieces = [tokens[at : at + length + 1] for at in range(0, len(tokens) - 1, length)]
-        batches = [pieces[at : at + BATCH] for at in range(0, len(pieces), BATCH)]
+        # A board holds one cache, so pieces that took turns there would swap it over the link.
+        together = 1 if is_port(self.device.backend) else BATCH
+        batches = [pieces[at : at + together] for at in range(0, len(pieces), together)]
         count = len(tokens) - 1
         found = _perplexity("Scoring the text", map(self._on_device, batches), count)
         if self._source is None:
