@@ -41,6 +41,13 @@ def test_the_readmes_commands_for_a_board_are_understood():
         parser().parse_args(shlex.split(line)[1:])
 
 
+def test_boards(capsys):
+    for line in blocks("boards.md", "sh")[0].splitlines()[1:]:
+        parser().parse_args(shlex.split(line)[1:])
+    exec(blocks("boards.md", "python")[0], {})
+    assert capsys.readouterr().out == "4×4 array [[23]]\n"
+
+
 def run_commands(block):
     for line in block.splitlines():
         if line.startswith("#"):
