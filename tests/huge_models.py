@@ -15,7 +15,7 @@ import onnx
 from ai_edge_litert import schema_py_generated as schema
 
 import systolica
-from systolica.compiler.frontends.tflite.model import pack
+from systolica.compiler.frontends.tflite.writing import pack
 from tests.compiler.onnx import recipes
 from tests.compiler.onnx.draft import Draft
 from tests.compiler.tflite import random_models

@@ -11,7 +11,7 @@ import copy
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from systolica.compiler.frontends.tflite.model import pack
+from systolica.compiler.frontends.tflite.writing import pack
 
 LAST_SHORT_CODE = 127
 

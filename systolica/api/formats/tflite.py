@@ -156,6 +156,8 @@ class TfLiteModel(Model):
 
         For anything else, and to see inner tensors, it gets a copy that is cut to suit.
         """
+        from systolica.compiler.frontends.tflite.writing import cut
+
         with needs("micro", "comparing with TFLite Micro"):
             from tflite_micro import runtime
 
@@ -172,7 +174,7 @@ class TfLiteModel(Model):
         if resized or expose or parsed.main_index:
             input_order = parsed.inputs
             output_order = list(dict.fromkeys(wanted.values()))
-            data = parsed.cut(parsed.nodes, input_order, output_order)
+            data = cut(parsed, parsed.nodes, input_order, output_order)
         else:
             input_order = [parsed.values[index] for index in parsed.main.inputs]
             output_order = [parsed.values[index] for index in parsed.main.outputs]

@@ -5,7 +5,7 @@ import pytest
 
 from systolica import Device, Error
 from systolica.compiler.frontends.tflite import read, runtime
-from systolica.compiler.frontends.tflite.model import pack
+from systolica.compiler.frontends.tflite.writing import pack
 from systolica.compiler.ir.graph import Convolution, HostCall
 from systolica.compiler.pipeline import generate
 from tests.compiler.tflite import random_models as recipes

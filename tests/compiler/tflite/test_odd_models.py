@@ -6,7 +6,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from systolica import Device, Error
 from systolica.compiler.frontends.tflite import read, registry, runtime
-from systolica.compiler.frontends.tflite.model import Model, pack
+from systolica.compiler.frontends.tflite.model import Model
+from systolica.compiler.frontends.tflite.writing import cut, pack
 from systolica.compiler.pipeline import generate
 from tests.compiler.tflite.compare import assert_equal, check
 from tests.compiler.tflite.lstm_models import lstm_model
@@ -100,9 +101,9 @@ def test_a_cut_keeps_the_tensor_that_holds_block_scales():
     weights.quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
     weights.quantization.details = schema.BlockwiseQuantizationT(scales, -1, 4)
     whole = Model(model.finish(y))
-    cut = Model(whole.cut(whole.nodes, whole.inputs, whole.outputs))
-    details = cut.main.tensors[cut.nodes[0].inputs[1].index].quantization.details
-    assert (cut.values[details.scales].name, details.zeroPoints) == ("block_scales", -1)
+    part = Model(cut(whole, whole.nodes, whole.inputs, whole.outputs))
+    details = part.main.tensors[part.nodes[0].inputs[1].index].quantization.details
+    assert (part.values[details.scales].name, details.zeroPoints) == ("block_scales", -1)
 
 
 def test_sparse_weights_are_made_dense_at_compile_time(rng):

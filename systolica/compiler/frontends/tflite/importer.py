@@ -33,6 +33,7 @@ from systolica.compiler.frontends.tflite.registry import (
     has_one_scale,
     quantization,
 )
+from systolica.compiler.frontends.tflite.writing import cut
 from systolica.compiler.ir.graph import Graph, HostCall, Operation, Port
 from systolica.compiler.ir.kernel import needed
 from systolica.compiler.ir.tensor import Tensor
@@ -128,13 +129,9 @@ def _blame(node: Node) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"{_title(node)}: {error}") from None
+        raise Error(f"{node.title}: {error}") from None
     except MISFITS as error:
-        raise Error(f"{_title(node)} is malformed: {error}") from None
-
-
-def _title(node: Node) -> str:
-    return f"layer '{node.name}' ({node.operator})"
+        raise Error(f"{node.title} is malformed: {error}") from None
 
 
 def _chip_round(earliest: int) -> int:
@@ -246,7 +243,7 @@ class _Importer:
             elif _has_state(node):  # The host's share of a program keeps nothing between calls.
                 raise Error(f"this kind of LSTM is not supported: {reason}") from None
             if edges.kind(node) is None and node.outputs[0].type in QUANTIZED_TYPES:
-                self.context.graph.notes.append(f"{_title(node)} runs on the host: {reason}")
+                self.context.graph.notes.append(f"{node.title} runs on the host: {reason}")
             return False
 
     def _lower(self, node: Node, round_: int) -> None:
@@ -266,7 +263,7 @@ class _Importer:
         inputs = _computed_inputs(node)
         zeros = [np.zeros(value.shape, value.dtype) for value in inputs]
         try:
-            runtime.run(self.model.cut([node], inputs, node.outputs), zeros)
+            runtime.run(cut(self.model, [node], inputs, node.outputs), zeros)
         except Error as error:
             raise Error(f"{doubt}, and {error}") from None
 
@@ -282,7 +279,7 @@ class _Importer:
 
     def _prepare(self, node: Node) -> bytes:
         """The file of one node, once LiteRT has accepted it and worked out its outputs' shapes."""
-        data = self.model.cut([node], _computed_inputs(node), node.outputs)
+        data = cut(self.model, [node], _computed_inputs(node), node.outputs)
         for value, shape in zip(node.outputs, runtime.output_shapes(data), strict=True):
             value.resize(shape)
         return data
@@ -349,7 +346,7 @@ class _Importer:
         return HostCall(
             layers=tuple(self.layers[node] for node in nodes),
             runtime=runtime,
-            model=self.model.cut(nodes, inputs, outputs) if runtime == "litert" else b"",
+            model=cut(self.model, nodes, inputs, outputs) if runtime == "litert" else b"",
             inputs=tuple(map(self._port, inputs)),
             outputs=tuple(map(self._port, outputs)),
         )

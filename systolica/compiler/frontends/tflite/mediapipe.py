@@ -14,7 +14,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from systolica.compiler.frontends.tflite.fields import listed
-from systolica.compiler.frontends.tflite.model import Model, Node, pack
+from systolica.compiler.frontends.tflite.model import Model, Node
+from systolica.compiler.frontends.tflite.writing import pack
 
 CUSTOM = "Convolution2DTransposeBias"
 PARAMETERS = struct.Struct("<3i")

@@ -1,4 +1,4 @@
-"""A ``.tflite`` file as checked values and nodes, and smaller files cut from it.
+"""A ``.tflite`` file as checked values and nodes.
 
 A file holds one or more *subgraphs*, each a list of tensors and of the operators between them. A
 *signature* makes a subgraph an entry point, and gives its inputs and outputs the names that the
@@ -9,14 +9,12 @@ model's author chose. Other subgraphs are the branches and loop bodies that oper
         print(node.operator, [value.shape for value in node.inputs])
 """
 
-import copy
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import NDArray
@@ -144,6 +142,11 @@ class Node:
     def name(self) -> str:
         """Operators have no names, so a node goes by its first output's."""
         return self.outputs[0].name if self.outputs else self.operator.lower()
+
+    @property
+    def title(self) -> str:
+        """The operator as messages name it."""
+        return f"layer '{self.name}' ({self.operator})"
 
     @property
     def inputs(self) -> list[Value]:
@@ -346,108 +349,6 @@ class Model:
             value.codes = _nibbles(contents, value.size).reshape(value.shape)
         return value
 
-    def cut(
-        self, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
-    ) -> bytes:
-        """A file that holds only ``nodes``, with the shapes and constants known by now."""
-        return _Cut(self).write(nodes, inputs, outputs)
-
-
-class _Cut:
-    """A new file in the making. Its tables refer to one another by index, so all are renumbered."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.file = model.file
-        self.main = schema.SubGraphT(tensors=[], operators=[])
-        self.subgraphs = [self.main]
-        self.buffers = [schema.BufferT()]  # By convention, buffer 0 is empty.
-        self.codes: list[Table] = []
-        self.tensor_numbers = {ABSENT: ABSENT}
-        self.subgraph_numbers: dict[int, int] = {}
-
-    def write(
-        self, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
-    ) -> bytes:
-        self.main.inputs = [self._add_tensor(value.index) for value in inputs]
-        self.main.outputs = [self._add_tensor(value.index) for value in outputs]
-        for node in nodes:
-            operator = self._copy_operator(node.source)
-            for role in ("inputs", "outputs", "intermediates"):
-                indices = listed(getattr(operator, role))
-                setattr(operator, role, [self._add_tensor(index) for index in indices])
-            self.main.operators.append(operator)
-        return pack(self.codes, self.subgraphs, self.buffers)
-
-    def _add_tensor(self, index: int) -> int:
-        """The new index of a tensor of the main subgraph."""
-        if index in self.tensor_numbers:
-            return self.tensor_numbers[index]
-        value = self.model.values[index]
-        tensor = self._copy_tensor(self.model.main.tensors[index], value.data)
-        tensor.name = value.name
-        tensor.shape = value.shape
-        tensor.shapeSignature = None
-        self.tensor_numbers[index] = len(self.main.tensors)
-        self.main.tensors.append(tensor)
-        if tensor.quantization:
-            tensor.quantization = copy.copy(tensor.quantization)
-            if has_misplaced_axis(value):
-                tensor.quantization.quantizedDimension = 0
-            # Quantisation by blocks keeps its scales and zero points in other tensors.
-            details = tensor.quantization.details = copy.copy(tensor.quantization.details)
-            for role in ("scales", "zeroPoints"):
-                if hasattr(details, role):
-                    setattr(details, role, self._add_tensor(getattr(details, role)))
-        return self.tensor_numbers[index]
-
-    def _add_subgraph(self, index: int) -> int:
-        """The new index of a subgraph that an operator calls."""
-        if index not in self.subgraph_numbers:
-            subgraph = copy.copy(self.file.subgraphs[index])
-            self.subgraph_numbers[index] = len(self.subgraphs)
-            self.subgraphs.append(subgraph)
-            subgraph.tensors = [self._copy_tensor(tensor) for tensor in listed(subgraph.tensors)]
-            subgraph.operators = [self._copy_operator(op) for op in listed(subgraph.operators)]
-        return self.subgraph_numbers[index]
-
-    def _copy_tensor(self, tensor: Table, data: NDArray[Any] | None = None) -> Table:
-        tensor = copy.copy(tensor)
-        if data is None:
-            self.buffers.append(self.file.buffers[tensor.buffer])
-        else:
-            self.buffers.append(schema.BufferT(data=np.frombuffer(data.tobytes(), np.uint8)))
-        tensor.buffer = len(self.buffers) - 1
-        return tensor
-
-    def _copy_operator(self, operator: Table) -> Table:
-        operator = copy.deepcopy(operator)
-        code = self.file.operatorCodes[operator.opcodeIndex]
-        if code not in self.codes:
-            self.codes.append(code)
-        operator.opcodeIndex = self.codes.index(code)
-        for options, name in _callee_fields(operator):
-            old = getattr(options, name)
-            if isinstance(old, int):
-                setattr(options, name, self._add_subgraph(old))
-            else:
-                setattr(options, name, [self._add_subgraph(index) for index in listed(old)])
-        return operator
-
-
-def pack(
-    codes: list[Table],
-    subgraphs: list[Table],
-    buffers: list[Table],
-    signatures: list[Table] | None = None,
-) -> bytes:
-    """The file that holds these tables of the schema."""
-    model = schema.ModelT(SCHEMA_VERSION, operatorCodes=codes, subgraphs=subgraphs, buffers=buffers)
-    model.signatureDefs = signatures
-    builder = flatbuffers.Builder()
-    builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
-    return bytes(builder.Output())
-
 
 def has_misplaced_axis(value: Value) -> bool:
     """Whether it is a bias that an old converter gave its weights' axis. LiteRT refuses those."""
@@ -536,7 +437,7 @@ def _find_empty_constants(subgraph: Subgraph) -> None:
             value.data = np.empty(value.shape, value.dtype)
 
 
-def _callee_fields(operator: Table) -> list[tuple[Table, str]]:
+def callee_fields(operator: Table) -> list[tuple[Table, str]]:
     """The options that hold indices of subgraphs. The schema has that word in all their names."""
     tables = [table for table in (operator.builtinOptions, operator.builtinOptions2) if table]
     return [(table, name) for table in tables for name in vars(table) if "subgraph" in name.lower()]
@@ -544,7 +445,7 @@ def _callee_fields(operator: Table) -> list[tuple[Table, str]]:
 
 def _callee_indices(operator: Table) -> list[int]:
     indices: list[int] = []
-    for options, name in _callee_fields(operator):
+    for options, name in callee_fields(operator):
         held = getattr(options, name)
         indices += [held] if isinstance(held, int) else listed(held)
     return indices

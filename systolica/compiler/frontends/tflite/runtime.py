@@ -20,8 +20,9 @@ from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from systolica.compiler.frontends.tflite import worker
-from systolica.compiler.frontends.tflite.model import LOOPS, Model, has_misplaced_axis, pack
+from systolica.compiler.frontends.tflite.model import LOOPS, Model, has_misplaced_axis
 from systolica.compiler.frontends.tflite.rescale import round_away
+from systolica.compiler.frontends.tflite.writing import cut, pack
 from systolica.compiler.ir.builder import type_limits
 from systolica.errors import Error
 from systolica.progress import stage
@@ -72,7 +73,7 @@ def run_in_order(
     names = list(parsed.results(all_tensors))
     wanted = list(parsed.results(all_tensors).values())
     if any(has_misplaced_axis(value) for value in parsed.values.values()):
-        model = parsed.cut(parsed.nodes, parsed.inputs, list(dict.fromkeys(wanted)))
+        model = cut(parsed, parsed.nodes, parsed.inputs, list(dict.fromkeys(wanted)))
         parsed = Model(model)
         mended = {value.name: value for value in parsed.outputs}
         wanted = [mended[value.name] for value in wanted]

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from systolica.compiler.frontends.tflite import runtime
 from systolica.compiler.frontends.tflite.model import Model, Node, Value
 from systolica.compiler.frontends.tflite.registry import BYTE_TYPES, OPERATORS, Context
+from systolica.compiler.frontends.tflite.writing import cut
 from systolica.compiler.ir.builder import byte_values
 from systolica.compiler.ir.tensor import Tensor
 from systolica.errors import Error
@@ -120,7 +121,7 @@ def _tabulate(model: Model, chain: _Chain) -> TableNode | None:
         return None
     every_value = byte_values(source.dtype).astype(source.dtype)
     try:  # LiteRT resizes the chain to its input.
-        outputs = runtime.run(model.cut(chain.nodes, [source], [result]), [every_value])
+        outputs = runtime.run(cut(model, chain.nodes, [source], [result]), [every_value])
     except Error:  # As for the root of a negative number. The host meets only the actual values.
         return None
     return TableNode(

@@ -6,7 +6,8 @@ from systolica.compiler.frontends.tflite import runtime
 from systolica.compiler.frontends.tflite.macs import count_macs
 from systolica.compiler.frontends.tflite.model import Node as Step
 from systolica.compiler.frontends.tflite.model import Value
-from systolica.compiler.frontends.tflite_float.trace import Trace, title
+from systolica.compiler.frontends.tflite.writing import cut
+from systolica.compiler.frontends.tflite_float.trace import Trace
 from systolica.compiler.real.graph import Array, Host, Node
 from systolica.errors import Error
 from systolica.isa.program import Layer
@@ -30,7 +31,7 @@ def host_node(
         outputs = runtime.run(model, inputs)
         if any(values.shape != shape for values in outputs.values()):
             raise Error(
-                f"the shape of the result of {title(steps[-1])} depends on the data, and the "
+                f"the shape of the result of {steps[-1].title} depends on the data, and the "
                 "machine needs fixed shapes"
             )
         return outputs
@@ -41,7 +42,7 @@ def host_node(
         shape=shape,
         dtype=result.dtype,
         runtime="litert",
-        model=trace.model.cut(steps, sources, [result]),
+        model=cut(trace.model, steps, sources, [result]),
         input_types=tuple(value.dtype for value in sources),
         layers=tuple(Layer(step.name, step.operator, count_macs(step)) for step in steps),
         run=run,

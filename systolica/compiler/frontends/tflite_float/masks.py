@@ -22,6 +22,7 @@ from systolica.compiler.frontends.tflite.model import Node as Step
 from systolica.compiler.frontends.tflite.model import Value
 from systolica.compiler.frontends.tflite.refusals import Unsupported
 from systolica.compiler.frontends.tflite.registry import integers
+from systolica.compiler.frontends.tflite.writing import cut
 from systolica.compiler.frontends.tflite_float.call import Call, number
 from systolica.compiler.frontends.tflite_float.host import host_node, sources_of
 from systolica.compiler.frontends.translation import LEAVES_OUT, is_only_a_bias
@@ -100,7 +101,7 @@ def _mask(call: Call, value: Value, parts: _Split, steps: list[Step]) -> Node:
     constants |= {fill: np.full(fill.shape, LOWEST) for fill in parts.fills}
     with _replaced(constants, value):
         sources = sources_of(steps)
-        part = trace.model.cut(steps, sources, [value])
+        part = cut(trace.model, steps, sources, [value])
         (values,) = runtime.run(part, [trace.values[source] for source in sources]).values()
         if not sources:
             return call.build.constant(compact(values))

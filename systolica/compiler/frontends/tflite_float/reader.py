@@ -21,7 +21,7 @@ from systolica.compiler.frontends.tflite_float.host import host_node
 from systolica.compiler.frontends.tflite_float.masks import Inseparable
 from systolica.compiler.frontends.tflite_float.operators import OPERATORS
 from systolica.compiler.frontends.tflite_float.operators.products import rounding_error
-from systolica.compiler.frontends.tflite_float.trace import Trace, is_real, title
+from systolica.compiler.frontends.tflite_float.trace import Trace, is_real
 from systolica.compiler.real.graph import (
     Array,
     Constant,
@@ -73,7 +73,7 @@ class Reader:
         """Give an operator to the chip, or else note why the host must run it."""
         layer = Layer(step.name, step.operator)
         if pinned_bits(self._precision, layer) == ON_THE_HOST:
-            require(step.operator != LSTM, f"{title(step)} has state, so the host cannot run it")
+            require(step.operator != LSTM, f"{step.title} has state, so the host cannot run it")
             return
         try:
             self._check(step)
@@ -81,9 +81,7 @@ class Reader:
             self._nodes.update(zip(step.outputs, _translate(call), strict=True))
         except (Unsupported, Malformed) as reason:
             if step.operator == LSTM:  # The host's share of a program keeps nothing between calls.
-                raise Error(
-                    f"{title(step)}: this kind of LSTM is not supported: {reason}"
-                ) from None
+                raise Error(f"{step.title}: this kind of LSTM is not supported: {reason}") from None
             self._reasons[layer] = str(reason)
             if isinstance(reason, Inseparable):
                 for value in (value for earlier in reason.steps for value in earlier.outputs):

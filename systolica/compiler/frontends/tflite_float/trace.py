@@ -54,10 +54,10 @@ class Trace:
                 self.values[value] = np.zeros(value.shape, value.dtype)
             given = value.constant or value.variable or value in self.model.inputs
             is_there = given or value in self.producers
-            require(is_there, f"{title(step)}: nothing computes its input '{value.name}' before it")
+            require(is_there, f"{step.title}: nothing computes its input '{value.name}' before it")
         for value in step.outputs:
             is_new = not (value.constant or value in self.producers or value in self.model.inputs)
-            require(is_new, f"{title(step)}: its output '{value.name}' already has a value")
+            require(is_new, f"{step.title}: its output '{value.name}' already has a value")
         if step.operator in SHAPE_READERS or all(value.constant for value in step.inputs):
             for value in step.outputs:
                 value.constant = True
@@ -65,7 +65,7 @@ class Trace:
             return
         if step.operator in SHAPED_BY_DATA:
             raise Error(
-                f"the shape of the result of {title(step)} depends on the data, and the machine "
+                f"the shape of the result of {step.title} depends on the data, and the machine "
                 "needs fixed shapes. Export the model without that part"
             )
         self.producers.update(dict.fromkeys(step.outputs, step))
@@ -90,8 +90,3 @@ class Trace:
 def is_real(value: Value) -> bool:
     """Whether a tensor holds floats."""
     return value.type.startswith("float")
-
-
-def title(step: Step) -> str:
-    """An operator as messages name it."""
-    return f"layer '{step.name}' ({step.operator})"
