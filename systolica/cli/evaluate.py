@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import systolica
-from systolica.cli import generate, options
+from systolica.cli import generate, opening, options
 from systolica.cli.options import Arguments, Commands
 
 if TYPE_CHECKING:
@@ -47,18 +47,18 @@ def evaluate(args: Arguments) -> None:
     from systolica.api.datasets import open_dataset
 
     evaluation.require_values(args.backend)
-    if options.is_language_model(args.model):
+    if opening.is_language_model(args.model):
         _perplexity(args)
         return
-    options.require_images(args, [args.data])
+    opening.require_images(args, [args.data])
     dataset = open_dataset(args.data)
     with executors.cluster(args.scheduler) as executor:
-        model, program, _ = options.open_program(args, shapes_only=False)
+        model, program, _ = opening.open_program(args, shapes_only=False)
         found = evaluation.classify(
             model,
             program,
             dataset,
-            images=options.preprocessing(args),
+            images=opening.preprocessing(args),
             backend=args.backend,
             labels=args.labels,
             label_offset=args.label_offset,

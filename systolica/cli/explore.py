@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import systolica
-from systolica.cli import options
+from systolica.cli import opening, options
 from systolica.cli.options import Arguments, Commands
 
 SIDES = (8, 16, 32)
@@ -83,7 +83,7 @@ def explore(args: Arguments) -> None:
         designs.require_plot(args.plot)
     options.require_outputs(args, [args.csv, args.plot], [args.model])
     model = models.open_model(
-        args.model, shapes_only=True, signature=args.signature, shape=options.given_shapes(args)
+        args.model, shapes_only=True, signature=args.signature, shape=opening.given_shapes(args)
     )
     graph = model.checked_graph(allow_host=args.allow_host)
     with (

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import systolica
-from systolica.cli import options
+from systolica.cli import opening, options
 from systolica.cli.options import Arguments, Commands
 
 if TYPE_CHECKING:
@@ -52,13 +52,13 @@ def open_language_model(args: Arguments) -> "LanguageModel":
     """The model of the options, on their device. A program brings its own config."""
     from systolica.api import programs
 
-    options.refuse_for_language(args)
+    opening.refuse_for_language(args)
     model = args.model
     if programs.is_loadable(model):
         model = programs.load_for(args.backend, model, args.config)
         config = model.config
     else:
-        config = options.config_for_model(args)
+        config = opening.config_for_model(args)
     device = systolica.Device(config, args.backend, memory=vars(args).get("memory"))
     return systolica.LanguageModel(
         model, device, weight_bits=args.weight_bits, context=args.context, tolerance=args.tolerance

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import systolica
-from systolica.cli import options
+from systolica.cli import opening, options
 from systolica.cli.options import Arguments, Commands
 from systolica.names import short_name
 
@@ -44,13 +44,13 @@ def profile(args: Arguments) -> None:
         with needs("plot", "the page of charts"):
             from systolica.api.profiling.page import page
     options.require_outputs(args, [args.output, args.trace], [args.model])
-    if options.is_language_model(args.model):
-        model, program = None, _one_step(options.language_program(args), args)
+    if opening.is_language_model(args.model):
+        model, program = None, _one_step(opening.language_program(args), args)
         config, host_work = program.config, [HOST_WORK]
     elif args.position is not None or args.prefill:
         raise systolica.Error("--position and --prefill are for language models")
     else:
-        model, program, config = options.open_program(args, shapes_only=True)
+        model, program, config = opening.open_program(args, shapes_only=True)
         host_work = program.host_ops
     with systolica.Device(config, args.backend, memory=args.memory) as device, stage("Profiling"):
         result = profiling.profile(device, program, graph=model.graph() if model else None)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from systolica.cli import options
+from systolica.cli import opening, options
 from systolica.cli.options import Arguments, Commands
 from systolica.errors import Error
 
@@ -51,12 +51,12 @@ def compile_model(args: Arguments) -> None:
         raise Error(f"--weights-file goes with a PROGRAM that is .c or .h, not with {args.output}")
     options.require_outputs(args, [args.output, args.weights_file], [args.model])
     if is_checkpoint(args.model):
-        program = options.language_program(args)
+        program = opening.language_program(args)
     elif suffix in c_program.SUFFIXES and is_loadable(args.model):
-        _, program, _ = options.open_program(args, shapes_only=False)
+        _, program, _ = opening.open_program(args, shapes_only=False)
     else:
         config = Config.parse("default" if args.config is None else args.config)
-        _, program = options.compile_model(args, config, memory=args.memory)
+        _, program = opening.compile_model(args, config, memory=args.memory)
     if suffix in c_program.SUFFIXES:
         text = c_program.c_source(
             program, args.output.stem, header=suffix == ".h", with_weights=not args.weights_file

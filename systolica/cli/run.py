@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import systolica
-from systolica.cli import options
+from systolica.cli import opening, options
 from systolica.cli.options import Arguments, Commands
 
 if TYPE_CHECKING:
@@ -67,10 +67,10 @@ def run(args: Arguments) -> None:
         raise systolica.Error("timing gives no values, for --output, --labels or --check")
     _refuse_misfits(args)
     options.require_outputs(args, [args.output, args.vcd], [args.model, args.labels, *args.input])
-    model, program, config = options.open_program(args, shapes_only=estimating, inputs=args.input)
+    model, program, config = opening.open_program(args, shapes_only=estimating, inputs=args.input)
     if program.shapes_only and (args.output or args.labels or args.check):
         raise systolica.Error(NO_VALUES)
-    settings = images.override(program.images, options.preprocessing(args))
+    settings = images.override(program.images, opening.preprocessing(args))
     if args.input:
         inputs = files.read_inputs(args.input, program.inputs, settings)
         if not estimating:
@@ -175,4 +175,4 @@ def _refuse_misfits(args: Arguments) -> None:
 
     if args.output and args.output.suffix.lower() not in ("", *ARRAY_SUFFIXES):
         raise systolica.Error(f"cannot write {args.output}: the formats are .npy and .npz")
-    options.require_images(args, args.input)
+    opening.require_images(args, args.input)
