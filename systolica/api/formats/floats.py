@@ -1,9 +1,11 @@
 """What all models that compute in float share, in whichever format: they are quantised first."""
 
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from systolica import progress
-from systolica.api import samples
+from systolica.api import files, samples
 from systolica.api.formats.model import SHAPES_ONLY, Model
 from systolica.api.samples import Arrays
 from systolica.compiler.ir.graph import Graph
@@ -14,39 +16,73 @@ from systolica.isa.program import Slot
 UNUSED_SAMPLES = "the model is already quantised, so the calibration samples only judge it"
 
 
-def quantized(
-    model: Model, inputs: Sequence[Slot], read: Callable[[Arrays], RealGraph], shapes_only: bool
-) -> Graph:
-    """The integer graph of a float ``model``, which also gets its ``layer_errors``.
+class QuantizableModel(Model):
+    """A model in a format whose files may come quantised, or in float."""
 
-    ``read`` is the format's front end, and takes one call of the model as a specimen. With
-    ``shapes_only`` and no calibration, a made-up sample stands in, and nothing is widened for it.
-    """
-    from systolica.compiler.lower.fixed.rounding import BYTE_BLOCK_SCALE, largest_block_scale_for
-    from systolica.compiler.quantize import quantize
+    def __init__(self, path: Path, shapes_only: bool) -> None:
+        self.path = path
+        self._shapes_only = shapes_only
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._graphs: dict[bool, Graph] = {}
+        """Of a float model, with and without 16-bit operands. Quantising is too slow to repeat."""
 
-    made_up = model.calibration is None
-    if made_up and not shapes_only:
-        raise Error(
-            "this is a float model, and the machine computes in integers. Pass --calibration (in "
-            "Python, calibration=) with typical inputs to quantise it: a .npy that stacks a "
-            "hundred or so samples, or a folder of images"
+    def fix_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._shapes.update(shapes)
+        self._graphs.clear()
+
+    def graph(self, *, expose: bool = False) -> Graph:
+        with files.reading(self.path):
+            if self.exact:
+                graph = self._imported(expose)
+                if self.calibration:
+                    graph.notes.insert(0, UNUSED_SAMPLES)
+                return graph
+            if self.wide_operands not in self._graphs:
+                self._graphs[self.wide_operands] = self._quantized()
+        return self._graphs[self.wide_operands]
+
+    @abstractmethod
+    def _imported(self, expose: bool) -> Graph:
+        """The graph of a file that comes quantised."""
+
+    @abstractmethod
+    def _quantized(self) -> Graph:
+        """The graph of a file in float, from :meth:`_quantize`."""
+
+    def _quantize(self, inputs: Sequence[Slot], read: Callable[[Arrays], RealGraph]) -> Graph:
+        """The integer graph of a float model. It also sets ``layer_errors``.
+
+        ``read`` is the format's front end, and takes one call of the model as a specimen. With
+        ``shapes_only`` and no calibration, a made-up sample stands in, and nothing is widened.
+        """
+        from systolica.compiler.lower.fixed.rounding import (
+            BYTE_BLOCK_SCALE,
+            largest_block_scale_for,
         )
-    calls = model.calibration.calls if model.calibration else [samples.random(inputs)]
-    with progress.stage("Reading the model"):
-        real = read(calls[0])
-    model.earlier_stages = {"real": str(real)}
-    result = quantize(
-        real,
-        calls,
-        model.precision,
-        weight_bits=model.weight_bits,
-        largest_block_scale=largest_block_scale_for(model.config)
-        if model.config
-        else BYTE_BLOCK_SCALE,
-        wide_operands=model.wide_operands,
-        made_up=made_up,
-    )
-    model.layer_errors = result.errors
-    result.graph.notes.insert(0, SHAPES_ONLY if made_up else result.note)
-    return result.graph
+        from systolica.compiler.quantize import quantize
+
+        made_up = self.calibration is None
+        if made_up and not self._shapes_only:
+            raise Error(
+                "this is a float model, and the machine computes in integers. Pass --calibration "
+                "(in Python, calibration=) with typical inputs to quantise it: a .npy that stacks "
+                "a hundred or so samples, or a folder of images"
+            )
+        calls = self.calibration.calls if self.calibration else [samples.random(inputs)]
+        with progress.stage("Reading the model"):
+            real = read(calls[0])
+        self.earlier_stages = {"real": str(real)}
+        result = quantize(
+            real,
+            calls,
+            self.precision,
+            weight_bits=self.weight_bits,
+            largest_block_scale=largest_block_scale_for(self.config)
+            if self.config
+            else BYTE_BLOCK_SCALE,
+            wide_operands=self.wide_operands,
+            made_up=made_up,
+        )
+        self.layer_errors = result.errors
+        result.graph.notes.insert(0, SHAPES_ONLY if made_up else result.note)
+        return result.graph

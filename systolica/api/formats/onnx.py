@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from systolica.api import files
-from systolica.api.formats import floats
-from systolica.api.formats.model import DeclaredInput, Model, Tensors
+from systolica.api.formats.floats import QuantizableModel
+from systolica.api.formats.model import DeclaredInput, Tensors
 from systolica.api.samples import Arrays
 from systolica.compiler.ir.graph import Graph
 from systolica.errors import Error
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from systolica.compiler.frontends.onnx import Fused
 
 
-class OnnxModel(Model):
+class OnnxModel(QuantizableModel):
     """The file is prepared on first use, so that :meth:`fix_sizes` can come before that."""
 
     runtime = "ONNX Runtime"
@@ -31,12 +31,8 @@ class OnnxModel(Model):
             from systolica.compiler.frontends.onnx_float import computes_in_float
             from systolica.compiler.onnx import loading
 
-        self.path = path
-        self._shapes_only = shapes_only
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        super().__init__(path, shapes_only)
         self._branch_notes: list[str] = []
-        self._graphs: dict[bool, Graph] = {}
-        """Of a float model, with and without 16-bit operands. Quantising is too slow to repeat."""
         with files.reading(path):
             model = loading.read_file(path)
             self._declared = [
@@ -53,8 +49,7 @@ class OnnxModel(Model):
         for name in shapes:
             if name not in names:
                 raise Error(f"{self.path}: it has no input {name!r}; its inputs are {names}")
-        self._shapes.update(shapes)
-        self._graphs.clear()
+        super().fix_sizes(shapes)
         vars(self).pop("_fused", None)
 
     def _load(self) -> "ModelProto":
@@ -77,20 +72,14 @@ class OnnxModel(Model):
 
         model = self._load()
         read = partial(onnx_float.read, model, precision=self.precision)
-        graph = floats.quantized(self, loading.input_slots(model), read, self._shapes_only)
+        graph = self._quantize(loading.input_slots(model), read)
         graph.notes += self._branch_notes
         return graph
 
-    def graph(self, *, expose: bool = False) -> Graph:
-        with files.reading(self.path):
-            if self.exact:
-                graph = self._fused.graph(expose=expose)
-                graph.notes[:0] = [floats.UNUSED_SAMPLES] * bool(self.calibration)
-                graph.notes += self._branch_notes
-                return graph
-            if self.wide_operands not in self._graphs:
-                self._graphs[self.wide_operands] = self._quantized()
-        return self._graphs[self.wide_operands]
+    def _imported(self, expose: bool) -> Graph:
+        graph = self._fused.graph(expose=expose)
+        graph.notes += self._branch_notes
+        return graph
 
     def reference(self, inputs: Arrays, *, expose: bool = False) -> Tensors:
         from systolica.compiler.onnx import runtime

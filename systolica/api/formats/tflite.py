@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from systolica.api import files, samples
-from systolica.api.formats import floats
-from systolica.api.formats.model import DeclaredInput, Model, Tensors
+from systolica.api.formats.floats import QuantizableModel
+from systolica.api.formats.model import DeclaredInput, Tensors
 from systolica.api.samples import Arrays
 from systolica.compiler.ir.graph import Graph
 from systolica.compiler.real.graph import RealGraph
@@ -28,7 +28,7 @@ LARGEST_TFLITE_BYTES = 2**31
 MICRO_ARENA_BYTES = 2**27
 
 
-class TfLiteModel(Model):
+class TfLiteModel(QuantizableModel):
     """The model in ``path``, or one of its signatures.
 
     ``match`` is the reference runtime: ``litert`` or ``tflite-micro``. With ``shapes_only``, a
@@ -42,14 +42,10 @@ class TfLiteModel(Model):
         from systolica.compiler.frontends.tflite.importer import is_float
         from systolica.compiler.frontends.tflite.mediapipe import with_builtins
 
-        self.path = path
+        super().__init__(path, shapes_only)
         self.runtime = "LiteRT" if match == "litert" else "TFLite Micro"
         self._match = match
-        self._shapes_only = shapes_only
         self._signature = signature
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._graphs: dict[bool, Graph] = {}
-        """Of a float model, with and without 16-bit operands. Quantising is too slow to repeat."""
         with files.reading(path):
             if path.stat().st_size > LARGEST_TFLITE_BYTES:
                 raise Error("a .tflite model may have 2 GiB at most")
@@ -78,26 +74,18 @@ class TfLiteModel(Model):
     def fix_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         with files.reading(self.path):
             self._parse().fix_sizes(shapes)  # Refuse now what does not fit.
-        self._shapes.update(shapes)
-        self._graphs.clear()
+        super().fix_sizes(shapes)
 
-    def graph(self, *, expose: bool = False) -> Graph:
+    def _imported(self, expose: bool) -> Graph:
         from systolica.compiler.frontends.tflite import importer
 
-        with files.reading(self.path):
-            if self.exact:
-                graph = importer.read(
-                    self._data,
-                    match=self._match,
-                    expose=expose,
-                    signature=self._signature,
-                    shapes=self._shapes,
-                )
-                graph.notes[:0] = [floats.UNUSED_SAMPLES] * bool(self.calibration)
-                return graph
-            if self.wide_operands not in self._graphs:
-                self._graphs[self.wide_operands] = self._quantized()
-        return self._graphs[self.wide_operands]
+        return importer.read(
+            self._data,
+            match=self._match,
+            expose=expose,
+            signature=self._signature,
+            shapes=self._shapes,
+        )
 
     def _quantized(self) -> Graph:
         from systolica.compiler.frontends import tflite_float
@@ -111,7 +99,7 @@ class TfLiteModel(Model):
         read = partial(tflite_float.read, parsed, precision=self.precision)
         if any(value.variable for value in parsed.values.values()):
             return self._quantized_with_state(inputs, read)
-        return floats.quantized(self, inputs, read, self._shapes_only)
+        return self._quantize(inputs, read)
 
     def _quantized_with_state(
         self, inputs: list[Slot], read: Callable[[Arrays], RealGraph]
@@ -125,7 +113,7 @@ class TfLiteModel(Model):
         if given:
             self.calibration = replace(given, calls=state.with_states(real, given.calls))
         try:
-            graph = floats.quantized(self, slots, lambda specimen: real, self._shapes_only)
+            graph = self._quantize(slots, lambda specimen: real)
         finally:
             self.calibration = given
         state.join_states(graph, len(inputs))
