@@ -34,6 +34,20 @@ def type_limits(dtype: DTypeLike) -> tuple[int, int]:
     return int(info.min), int(info.max)
 
 
+def most_steps(dtype: DTypeLike, zero_point: int) -> int:
+    """How far a value of an integer type can be from a zero point."""
+    return max(abs(limit - zero_point) for limit in type_limits(dtype))
+
+
+def by_output(by_input: NDArray[Any], groups: int, outputs: int) -> NDArray[Any]:
+    """A convolution's value for each input channel, as ``[output, input of its group]``.
+
+    With one group, that is a single row, which broadcasts.
+    """
+    grouped = by_input.reshape(groups, -1)
+    return grouped if groups == 1 else grouped.repeat(outputs // groups, axis=0)
+
+
 @dataclass
 class Builder:
     """Appends operations to a graph, on behalf of the layer that was last begun."""

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from systolica.compiler.ir.builder import by_output
 from systolica.compiler.ir.graph import (
     Convolution,
     Elementwise,
@@ -159,7 +160,7 @@ class _Pruner:
         if _pads(op) or (op.groups == 1 and op.requantize.bias is None):
             known = known & (distances == 0)
         self._folded[op] = distances * known
-        self._reads[op] = _used(op) & ~_by_output(op, known)
+        self._reads[op] = _used(op) & ~by_output(known, op.groups, op.channels)
         return np.asarray(~self._reads[op].any(axis=1)), _sums(op, self._folded[op])
 
     def find_needed(self, tile: int) -> None:
@@ -214,18 +215,14 @@ class _Pruner:
         return replace(op, requantize=requantize, **changes)
 
 
-def _by_output(op: Convolution, by_input: NDArray[Any]) -> NDArray[Any]:
-    """A value for each input channel, as ``[output, input of its group]`` or as one such row."""
-    grouped = by_input.reshape(op.groups, -1)
-    return grouped if op.groups == 1 else grouped.repeat(op.channels // op.groups, axis=0)
-
-
 def _sums(op: Convolution, distances: Integers) -> Integers:
     """Each output's sum, if every pixel of each input lies so far from the zero point."""
     if not distances.any():
         return np.zeros(op.channels, np.int64)
     weights = np.asarray(op.weights, np.int64) - op.weight_zero_point
-    return np.asarray((weights.sum(axis=(1, 2)) * _by_output(op, distances)).sum(axis=1))
+    return np.asarray(
+        (weights.sum(axis=(1, 2)) * by_output(distances, op.groups, op.channels)).sum(axis=1)
+    )
 
 
 def _with_more_bias(requantize: Requantize, more: Integers) -> Requantize:

@@ -10,11 +10,10 @@ import numpy as np
 
 from systolica.compiler.frontends.onnx.registry import Call, UnsupportedError
 from systolica.compiler.frontends.onnx.values import Array, all_values, stored
-from systolica.compiler.frontends.onnx.wide import MULTIPLIER_BITS
 from systolica.compiler.ir.builder import Builder, type_limits
 from systolica.compiler.ir.graph import Requantize
 from systolica.compiler.ir.tensor import Tensor
-from systolica.compiler.lower.fixed.arithmetic import Fixed, convert, write
+from systolica.compiler.lower.fixed.arithmetic import MULTIPLIER_BITS, Fixed, convert, write
 from systolica.compiler.lower.fixed.functions import Interpolation, Span
 from systolica.compiler.lower.fixed.grid import Grid
 from systolica.isa.arithmetic import Integers, round_shift

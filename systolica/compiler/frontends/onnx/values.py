@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from systolica.compiler.ir.builder import Builder, type_limits
+from systolica.compiler.ir.builder import Builder, most_steps, type_limits
 from systolica.compiler.ir.graph import Requantize
 from systolica.compiler.ir.tensor import Tensor
 
@@ -72,7 +72,7 @@ class Quantization:
     @property
     def most_steps(self) -> int:
         """How far an integer can be from the zero point."""
-        return max(abs(limit - self.zero_point) for limit in type_limits(self.dtype))
+        return most_steps(self.dtype, self.zero_point)
 
     @property
     def levels(self) -> Array:

@@ -22,16 +22,19 @@ from systolica.compiler.ir.graph import PLANE_LIMIT, Convolution, Requantize, pl
 from systolica.compiler.ir.tensor import Tensor
 from systolica.compiler.ir.windows import Window
 from systolica.compiler.lower.fixed import attention
-from systolica.compiler.lower.fixed.arithmetic import Fixed, Target, with_whole_pixels
+from systolica.compiler.lower.fixed.arithmetic import (
+    MULTIPLIER_BITS,
+    Fixed,
+    Target,
+    fixed_point,
+    multiplier_bits,
+    with_whole_pixels,
+)
 from systolica.compiler.lower.fixed.grid import Grid
-from systolica.isa.instructions import SHIFT_BITS, Function
+from systolica.isa.instructions import Function
 
-MULTIPLIER_BITS = 30
 FEWEST_MULTIPLIER_BITS = 19
 """With so many, a multiplier's own error moves a 16-bit result by a quarter of a step at most."""
-PRODUCT_BITS = 62
-"""What a lane's product of a sum and a multiplier may reach, leaving room to round."""
-MOST_SHIFT = 2**SHIFT_BITS - 1
 LARGEST_SUM = 2**31 - 1
 LARGEST_BIAS = 2**47 - 1
 """Of an exact sum."""
@@ -44,18 +47,15 @@ Operand = tuple[Tensor, Quantization]
 def scaling(gains: Array | float, zero_point: int, bits: int = MULTIPLIER_BITS) -> Requantize:
     """Multiply by one gain, or by one for each channel."""
     gains = np.asarray(gains, np.float64)
-    shifts = (bits - np.frexp(gains)[1]).clip(None, MOST_SHIFT).astype(np.int64)
-    if shifts.min() < 0:
+    if np.abs(gains).max() >= 2.0**bits:
         raise UnsupportedError("its scales are too far apart")
-    multipliers = np.rint(np.ldexp(gains, shifts)).astype(np.int64)
-    if np.ptp(gains) == 0:
-        return Requantize(int(multipliers.flat[0]), int(shifts.flat[0]), zero_point=zero_point)
-    return Requantize(multipliers, shifts, zero_point=zero_point)
+    gain = float(gains.flat[0]) if np.ptp(gains) == 0 else gains
+    return Requantize(*fixed_point(gain, bits), zero_point=zero_point)
 
 
 def scaling_of_sums(gains: Array, zero_point: int, reach: int) -> Requantize:
     """``scaling`` for sums of up to ``reach``, which leave fewer bits to the multiplier."""
-    bits = min(MULTIPLIER_BITS, PRODUCT_BITS - reach.bit_length())
+    bits = multiplier_bits(reach)
     if bits < FEWEST_MULTIPLIER_BITS:
         raise UnsupportedError("its sums are too large to scale precisely")
     return replace(scaling(gains, zero_point, bits), exact=reach > LARGEST_SUM)

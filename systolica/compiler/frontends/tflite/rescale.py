@@ -16,7 +16,7 @@ from ai_edge_litert.schema_py_generated import ActivationFunctionType as Activat
 from numpy.typing import ArrayLike, NDArray
 
 from systolica.compiler.frontends.tflite.refusals import Unsupported
-from systolica.compiler.ir.builder import type_limits
+from systolica.compiler.ir.builder import most_steps, type_limits
 from systolica.compiler.ir.graph import Requantize
 from systolica.isa.arithmetic import Q31, Integers, round_shift
 from systolica.isa.instructions import Rounding
@@ -134,7 +134,7 @@ class Quantization:
     @property
     def most_steps(self) -> int:
         """How far a value can be from the zero point."""
-        return max(abs(limit - self.zero_point) for limit in type_limits(self.dtype))
+        return most_steps(self.dtype, self.zero_point)
 
     def limits(self, low: float = -np.inf, high: float = np.inf) -> tuple[int, int]:
         """The integers that stand for ``low`` and ``high``, within the type's range."""

@@ -20,9 +20,9 @@ from systolica.compiler.lower.fixed.grid import Grid, Reals, differ_by_powers_of
 from systolica.isa.instructions import SHIFT_BITS, Function
 
 MULTIPLIER_BITS = 30
+MOST_SHIFT = 2**SHIFT_BITS - 1
 PRODUCT_BITS = 62
 """What a lane's product of a value and a multiplier may reach, leaving room to round."""
-MOST_SHIFT = 2**SHIFT_BITS - 1
 LARGEST_BIAS = 2.0**30
 """It leaves half of an accumulator's range to the sum."""
 LARGEST_EXACT_BIAS = 2.0**44
@@ -67,6 +67,11 @@ def write(pending: Pending, grid: Grid) -> Fixed:
     return Fixed(pending(Target(grid)), grid)
 
 
+def multiplier_bits(reach: int) -> int:
+    """The precision that is left to a multiplier of values up to ``reach``."""
+    return min(MULTIPLIER_BITS, PRODUCT_BITS - reach.bit_length())
+
+
 def fixed_point(gain: Reals, bits: int = MULTIPLIER_BITS) -> tuple[Any, Any]:
     """``gain`` as ``multiplier / 2**shift``: two whole numbers, or two arrays."""
     gain = np.clip(gain, -(2.0**bits), 2.0**bits)
@@ -95,7 +100,7 @@ def regrid(meaning: Grid, target: Target, channels: int, reach: float = 0) -> Re
     bias = _bias(offset, gain, channels, limit)
     total = reach + (0 if bias is None else int(np.abs(bias).max()))
     return Requantize(
-        *fixed_point(gain, min(MULTIPLIER_BITS, PRODUCT_BITS - int(total).bit_length())),
+        *fixed_point(gain, multiplier_bits(int(total))),
         bias=bias,
         zero_point=zero_point,
         limits=target.bounds,

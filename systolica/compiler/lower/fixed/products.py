@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from systolica.compiler.ir.builder import Builder, type_limits
+from systolica.compiler.ir.builder import Builder, by_output, type_limits
 from systolica.compiler.ir.graph import Requantize
 from systolica.compiler.ir.tensor import Tensor
 from systolica.compiler.lower import contraction
@@ -30,8 +30,7 @@ from systolica.compiler.real.products import Convolution
 
 def by_weight(node: Convolution, values: Reals) -> NDArray[np.float64]:
     """A number for each input channel, as ``[outputs, inputs of a group]`` or as one such row."""
-    grouped = np.broadcast_to(values, node.inputs[0].channels).reshape(node.groups, -1)
-    return grouped if node.groups == 1 else grouped.repeat(node.channels // node.groups, axis=0)
+    return by_output(np.broadcast_to(values, node.inputs[0].channels), node.groups, node.channels)
 
 
 @dataclass(frozen=True, eq=False)

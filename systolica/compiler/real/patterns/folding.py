@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from systolica.compiler.ir.builder import by_output
 from systolica.compiler.real.attention import Attention
 from systolica.compiler.real.builder import RealBuilder, positions, without_gain
 from systolica.compiler.real.graph import FLOAT, Array, Node, RealGraph
@@ -110,8 +111,8 @@ def _into_weights(node: Convolution, step: Affine) -> Node | None:
         return None
 
     def by_weight(values: Array) -> Array:
-        grouped = np.broadcast_to(values, step.channels).reshape(node.groups, -1)
-        return grouped.repeat(node.channels // node.groups, axis=0)[:, None, None]
+        by_input = np.broadcast_to(values, step.channels)
+        return by_output(by_input, node.groups, node.channels)[:, None, None]
 
     bias = node.bias + (node.weights * by_weight(step.bias)).sum(axis=(1, 2, 3))
     return replace(node, inputs=step.inputs, weights=node.weights * by_weight(step.gain), bias=bias)
