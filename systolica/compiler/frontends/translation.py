@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from systolica.compiler.real.graph import Array, Host, Node, RealGraph, as_computed
+from systolica.compiler.real.builder import compact
+from systolica.compiler.real.graph import Array, Constant, Host, Node, RealGraph, as_computed
 from systolica.compiler.real.movement import View
 from systolica.compiler.real.pointwise import Affine
 from systolica.compiler.real.products import MatMul
@@ -19,6 +20,10 @@ NEGLIGIBLE = 1e-6
 """A difference that is rounding, even where all results are zero."""
 LEAVES_OUT = -1000.0
 """A score that is set to this or less leaves its key out."""
+DEEPEST = 32
+"""How many operators the walk from a softmax to its mask goes back."""
+MOST_STEPS = 4096
+"""Of a recurrent layer, which is unrolled."""
 LARGEST_BIAS = 30.0
 """A constant up to this size, added to a classifier's scores, is only that layer's bias."""
 
@@ -59,3 +64,16 @@ def is_only_a_bias(scores: Node, term: Array) -> bool:
     while isinstance(scores, View | Affine):
         scores = scores.inputs[0]
     return not isinstance(scores, MatMul) and bool(np.abs(term).max() <= LARGEST_BIAS)
+
+
+def one_number(values: Array) -> float | None:
+    """The value of a constant that is the same everywhere."""
+    distinct = compact(values)
+    return float(distinct.item()) if distinct.size == 1 else None
+
+
+def constant_output(name: str, values: Array) -> Constant:
+    """An output that no input changes. Large integers keep their type, as float32 would round."""
+    values = as_computed(values)
+    layer = Layer(name, "Constant")
+    return Constant(layer=layer, shape=values.shape, dtype=values.dtype, values=values)

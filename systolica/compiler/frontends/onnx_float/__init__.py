@@ -14,7 +14,7 @@ from systolica.compiler.frontends.onnx_float.dynamic import computes_in_float
 from systolica.compiler.frontends.onnx_float.operators import OPERATORS
 from systolica.compiler.frontends.onnx_float.reader import Reader
 from systolica.compiler.real.graph import Array, RealGraph
-from systolica.compiler.real.patterns import PATTERNS
+from systolica.compiler.real.patterns import find_patterns
 from systolica.compiler.real.pins import Precision
 
 __all__ = ["OPERATORS", "computes_in_float", "read"]
@@ -32,6 +32,5 @@ def read(
     Raises ``Error`` if ONNX Runtime cannot run a node, or if a shape depends on the data.
     """
     graph = Reader(model, specimen, precision or {}).read()
-    for pattern in PATTERNS:
-        pattern(graph)
+    find_patterns(graph)
     return graph

@@ -19,13 +19,11 @@ from onnx import TensorProto
 
 from systolica.compiler.frontends.onnx_float.call import Call
 from systolica.compiler.frontends.onnx_float.trace import Step, Trace, steps_for
-from systolica.compiler.frontends.translation import LEAVES_OUT, is_only_a_bias
+from systolica.compiler.frontends.translation import DEEPEST, LEAVES_OUT, is_only_a_bias
 from systolica.compiler.real.attention import LOWEST
 from systolica.compiler.real.builder import compact
 from systolica.compiler.real.graph import FLOAT, Array, Node, Shape
 
-DEEPEST = 32
-"""How many operators the walk goes back."""
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 BROADCASTING: tuple[str, ...] = (
     "Add",

@@ -16,7 +16,13 @@ from systolica.compiler.frontends.onnx_float.host import HostParts
 from systolica.compiler.frontends.onnx_float.masked import Masked
 from systolica.compiler.frontends.onnx_float.operators import OPERATORS
 from systolica.compiler.frontends.onnx_float.trace import Step, Trace, steps_for
-from systolica.compiler.frontends.translation import HALF_TOLERANCE, TOLERANCE, agrees, host_notes
+from systolica.compiler.frontends.translation import (
+    HALF_TOLERANCE,
+    TOLERANCE,
+    agrees,
+    constant_output,
+    host_notes,
+)
 from systolica.compiler.real.builder import RealBuilder
 from systolica.compiler.real.graph import (
     Array,
@@ -108,10 +114,8 @@ class Reader:
         return self._host.compute(name, is_given)
 
     def _output(self, name: str) -> Node:
-        if name in self._trace.constants:  # Large integers would not survive float32.
-            values = as_computed(self._trace.values[name])
-            layer = Layer(name, "Constant")
-            return Constant(layer=layer, shape=values.shape, dtype=values.dtype, values=values)
+        if name in self._trace.constants:
+            return constant_output(name, self._trace.values[name])
         return self._node(name)
 
     def _is_for_the_chip(self, step: Step) -> bool:

@@ -11,7 +11,7 @@ from systolica.compiler.frontends.tflite.model import Model
 from systolica.compiler.frontends.tflite_float.operators import OPERATORS
 from systolica.compiler.frontends.tflite_float.reader import Reader
 from systolica.compiler.real.graph import Array, RealGraph
-from systolica.compiler.real.patterns import PATTERNS
+from systolica.compiler.real.patterns import find_patterns
 from systolica.compiler.real.pins import Precision
 
 __all__ = ["OPERATORS", "read"]
@@ -28,6 +28,5 @@ def read(model: Model, specimen: Sequence[Array], precision: Precision | None = 
     Raises ``Error`` if LiteRT cannot run the model, or if it keeps any other state between calls.
     """
     graph = Reader(model, specimen, precision or {}).read()
-    for pattern in PATTERNS:
-        pattern(graph)
+    find_patterns(graph)
     return graph

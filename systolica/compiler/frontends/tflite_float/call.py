@@ -12,7 +12,8 @@ from systolica.compiler.frontends.tflite.refusals import Unsupported
 from systolica.compiler.frontends.tflite.registry import as_bytes, constant
 from systolica.compiler.frontends.tflite.rescale import ACTIVATION_RANGES
 from systolica.compiler.frontends.tflite_float.trace import Trace, is_real
-from systolica.compiler.real.builder import RealBuilder, compact
+from systolica.compiler.frontends.translation import one_number
+from systolica.compiler.real.builder import RealBuilder
 from systolica.compiler.real.graph import FLOAT, Array, Node, Shape
 from systolica.isa.program import Layer
 
@@ -90,8 +91,7 @@ def number(value: Value) -> float | None:
     """The value of a float constant that is the same everywhere."""
     if value.data is None or not value.size or not is_real(value):
         return None
-    values = compact(value.data)
-    return float(values.item()) if values.size == 1 else None
+    return one_number(value.data)
 
 
 Translation = Callable[[Call], Node | Sequence[Node]]

@@ -25,13 +25,11 @@ from systolica.compiler.frontends.tflite.registry import integers
 from systolica.compiler.frontends.tflite.writing import cut
 from systolica.compiler.frontends.tflite_float.call import Call, number
 from systolica.compiler.frontends.tflite_float.host import host_node, sources_of
-from systolica.compiler.frontends.translation import LEAVES_OUT, is_only_a_bias
+from systolica.compiler.frontends.translation import DEEPEST, LEAVES_OUT, is_only_a_bias
 from systolica.compiler.real.attention import LOWEST
 from systolica.compiler.real.builder import compact
 from systolica.compiler.real.graph import FLOAT, Array, Constant, Node
 
-DEEPEST = 32
-"""How many operators the walk goes back."""
 ARITHMETIC = {"ADD": "Add", "SUB": "Sub", "MUL": "Mul", "DIV": "Div"}
 """With the names of their options."""
 BROADCASTING = (*ARITHMETIC, "SELECT_V2")

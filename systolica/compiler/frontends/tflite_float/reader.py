@@ -24,7 +24,6 @@ from systolica.compiler.frontends.tflite_float.operators.products import roundin
 from systolica.compiler.frontends.tflite_float.trace import Trace, is_real
 from systolica.compiler.real.graph import (
     Array,
-    Constant,
     Input,
     Node,
     Output,
@@ -100,9 +99,7 @@ class Reader:
     def _output(self, value: Value) -> Node:
         if not value.constant:
             return self._node(value)
-        values = as_computed(self._trace.values[value])
-        layer = Layer(value.name, "Constant")
-        return Constant(layer=layer, shape=values.shape, dtype=values.dtype, values=values)
+        return translation.constant_output(value.name, self._trace.values[value])
 
     def _check(self, step: Step) -> None:
         trace = self._trace

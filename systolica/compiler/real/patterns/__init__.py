@@ -21,3 +21,9 @@ PATTERNS: tuple[Callable[[RealGraph], None], ...] = (
     fold_through_views,
 )
 """In the order in which they run. Each changes the graph in place."""
+
+
+def find_patterns(graph: RealGraph) -> None:
+    """Apply all of ``PATTERNS`` to ``graph``."""
+    for pattern in PATTERNS:
+        pattern(graph)

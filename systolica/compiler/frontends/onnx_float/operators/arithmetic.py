@@ -9,7 +9,8 @@ import numpy as np
 from systolica.compiler.frontends.onnx_float import masks
 from systolica.compiler.frontends.onnx_float.call import Call, UnsupportedError, operator
 from systolica.compiler.frontends.onnx_float.operators.attention import spelled_softmax
-from systolica.compiler.real.builder import RealBuilder, compact
+from systolica.compiler.frontends.translation import one_number
+from systolica.compiler.real.builder import RealBuilder
 from systolica.compiler.real.composites import sloped_below_zero
 from systolica.compiler.real.graph import Array, Constant, Node
 
@@ -113,10 +114,7 @@ def _flags(call: Call, inverted: bool = False) -> Node:
 
 def _number(call: Call, index: int) -> float | None:
     """An input's value, if it is a constant that is the same everywhere."""
-    if not call.is_constant(index):
-        return None
-    values = compact(call.constant(index))
-    return float(values.item()) if values.size == 1 else None
+    return one_number(call.constant(index)) if call.is_constant(index) else None
 
 
 def _with_a_number(call: Call, function: Callable[..., Array]) -> Node:

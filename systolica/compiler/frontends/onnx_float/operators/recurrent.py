@@ -13,6 +13,7 @@ import numpy as np
 from systolica.compiler.frontends.onnx_float import masks
 from systolica.compiler.frontends.onnx_float.call import Call, UnsupportedError, operator
 from systolica.compiler.frontends.onnx_float.operators.functions import FUNCTIONS
+from systolica.compiler.frontends.translation import MOST_STEPS
 from systolica.compiler.real.builder import RealBuilder
 from systolica.compiler.real.composites import SharedProduct
 from systolica.compiler.real.graph import FLOAT, Constant, Node
@@ -21,7 +22,6 @@ Activation = Callable[[Node], Node]
 State = list[Node]
 """The hidden state, and for an LSTM then the cell state. Each is ``[batch, hidden]``."""
 
-MOST_STEPS = 4096
 DEFAULT_ACTIVATIONS = {
     "RNN": ["Tanh"],
     "GRU": ["Sigmoid", "Tanh"],

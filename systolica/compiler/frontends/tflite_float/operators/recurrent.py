@@ -7,11 +7,10 @@ from systolica.compiler.frontends.tflite import lstm
 from systolica.compiler.frontends.tflite.lstm import CANDIDATE, FORGET, INPUT, OUTPUT
 from systolica.compiler.frontends.tflite.refusals import Unsupported
 from systolica.compiler.frontends.tflite_float.call import Call, operator, real_values
+from systolica.compiler.frontends.translation import MOST_STEPS
 from systolica.compiler.real import curves
 from systolica.compiler.real.composites import SharedProduct
 from systolica.compiler.real.graph import Array, Node
-
-MOST_STEPS = 4096
 
 
 @operator(lstm.LSTM)
