@@ -8,14 +8,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from systolica.api.operators import finish, integers, limit
 from systolica.compiler.ir.builder import Builder
+from systolica.compiler.ir.equations import ELLIPSIS, Indices, implied_result, spelled, unnamed_axes
 from systolica.compiler.ir.graph import Graph, Port
 from systolica.compiler.ir.tensor import Tensor
 from systolica.compiler.lower import contraction
 from systolica.errors import Error
 
-Indices = list[str]
 TERM = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"
-ELLIPSIS = "..."
 RANKS = range(33)
 
 
@@ -43,25 +42,20 @@ def _parse(equation: str, arrays: dict[str, NDArray[Any]]) -> tuple[list[Indices
         raise Error(f"the equation must have two operands, as 'ij,jk->ik' has; got {equation!r}")
     *terms, result = match.groups()
 
-    def spelled(term: str, count: int) -> Indices:
-        before, _, after = term.partition(ELLIPSIS)
-        return [*before, *(f"{ELLIPSIS}[{axis}]" for axis in range(-count, 0)), *after]
-
     inputs = []
     widest = 0
     for term, (name, array) in zip(terms, arrays.items(), strict=True):
-        spare = array.ndim - len(term.replace(ELLIPSIS, ""))
+        spare = unnamed_axes(term, array.ndim)
         if spare < 0 or (spare and ELLIPSIS not in term):
             raise Error(f"{term!r} does not fit {name}, which has {array.ndim} axes")
         inputs.append(spelled(term, spare))
         widest = max(widest, spare)
-    counts = Counter("".join(terms).replace(ELLIPSIS, ""))
     if result is None:
-        result = ELLIPSIS + "".join(sorted(index for index in counts if counts[index] == 1))
+        result = implied_result(terms)
     if widest and ELLIPSIS not in result:
         raise Error(f"the result {result!r} needs '...' for the axes that the operands leave open")
     for index, count in Counter(result.replace(ELLIPSIS, "")).items():
-        if count > 1 or index not in counts:
+        if count > 1 or index not in "".join(terms):
             problem = "comes twice" if count > 1 else "is in neither operand"
             raise Error(f"the result's index {index!r} {problem}")
     return inputs, spelled(result, widest)

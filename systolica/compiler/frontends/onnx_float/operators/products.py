@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from systolica.compiler.frontends.onnx_float.call import Call, UnsupportedError, operator
+from systolica.compiler.ir.equations import implied_result, spelled, unnamed_axes
 from systolica.compiler.real.graph import Node
 
 IMPULSES = 1024
@@ -95,19 +96,10 @@ def einsum(call: Call) -> Node:
 def _letters(equation: str, operands: list[Node]) -> tuple[list[list[str]], list[str]]:
     """A name for each axis of each operand, and of the result."""
     left, arrow, right = equation.replace(" ", "").partition("->")
-
-    def spelled(term: str, unnamed: int) -> list[str]:
-        # The axes under an ellipsis line up from the right, so they are numbered from there.
-        before, dots, after = term.partition("...")
-        return [*before, *(str(n) for n in reversed(range(unnamed if dots else 0))), *after]
-
-    terms = [
-        spelled(term, len(x.shape) - len(term.replace(".", "")))
-        for term, x in zip(left.split(","), operands, strict=True)
-    ]
-    if not arrow:
-        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
-    return terms, spelled(right, max(sum(map(str.isdigit, term)) for term in terms))
+    terms = left.split(",")
+    unnamed = [unnamed_axes(term, len(x.shape)) for term, x in zip(terms, operands, strict=True)]
+    result = right if arrow else implied_result(terms)
+    return list(map(spelled, terms, unnamed)), spelled(result, max(unnamed))
 
 
 def _scaled_product(call: Call) -> Node:
