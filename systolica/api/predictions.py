@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +22,6 @@ from systolica.api.samples import Arrays
 from systolica.errors import Error
 from systolica.isa.config import MIB, ceil_div
 from systolica.isa.program import Preprocessing, Program, Slot
-
-if TYPE_CHECKING:
-    pass
 
 MOST_CALLS_A_TASK = 100
 MOST_BYTES_A_TASK = 12 * MIB

@@ -32,7 +32,7 @@ def demo(args: Arguments) -> None:
 
     from systolica.api.check import check
     from systolica.api.models import open_model
-    from systolica.cli import report
+    from systolica.cli import run_report
 
     model = open_model(bundled.MODEL)
     image = np.load(bundled.DIGITS)[args.digit]
@@ -42,7 +42,7 @@ def demo(args: Arguments) -> None:
         program = model.compile(device.config)
         result = device.run(program, image)
         equal_to = check(model, device, program, [image], result)
-    summary = report.Run(
+    summary = run_report.Run(
         device.backend, program, result, list("0123456789"), equal_to=equal_to, model=model
     )
     (top,) = summary.top_classes()

@@ -10,7 +10,7 @@ from systolica.cli.options import Arguments, Commands
 if TYPE_CHECKING:
     from systolica.api.formats.model import Model
     from systolica.api.samples import Arrays
-    from systolica.cli.report import Run
+    from systolica.cli.run_report import Run
 
 
 def add_commands(commands: Commands) -> None:
@@ -59,7 +59,7 @@ def run(args: Arguments) -> None:
     """Run a model or a program, and report its outputs and cycles."""
     from systolica.api import files, images, samples
     from systolica.api.result import NO_VALUES
-    from systolica.cli import report
+    from systolica.cli import run_report
     from systolica.sim.backends import canonical, is_port
 
     estimating = canonical(args.backend) == "timing"
@@ -93,7 +93,7 @@ def run(args: Arguments) -> None:
     if args.output:
         files.write_arrays(args.output, samples.by_name(program.outputs, result.outputs))
 
-    summary = report.Run(args.backend, program, result, labels)
+    summary = run_report.Run(args.backend, program, result, labels)
     if result.cycles is not None and not is_port(device.backend):
         summary.memory = device.memory
     summary.random_input = bool(inputs) and not args.input
