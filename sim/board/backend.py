@@ -3,14 +3,13 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterator
 
 from systolica.errors import Error, MachineError
 from systolica.isa.config import Config
 from systolica.isa.link import Fact
 from systolica.isa.program import DeviceStep, Memory, Program
 from systolica.sim.backend import Measurements
-from systolica.sim.board.connection import Connection
+from systolica.sim.board.connection import Connection, closing_on_error
 from systolica.sim.board.memories import HostMemory, WeightMemory
 from systolica.sim.board.registers import LinkDriver
 from systolica.sim.board.serial_link import ResetError
@@ -62,7 +61,7 @@ class BoardBackend:
             self._owner = os.getpid()
             self._forget_board()
         if self._board is None:
-            with self._closing_on_error():
+            with closing_on_error(self._url, self.close):
                 self._connection = Connection(self._url)
                 self._connection.require_config(self._config)
                 self._board = OpenBoard(self._connection)
@@ -86,19 +85,8 @@ class BoardBackend:
                 f"the board on {self._url} was reset or closed, and has lost the results so far"
             )
         _require_room(board.connection.facts, len(memory), len(program.weights))
-        with self._closing_on_error():
+        with closing_on_error(self._url, self.close):
             return board.run(program, step, memory, self._options)
-
-    @contextlib.contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        """After any error, Ctrl-C included, nothing is known of the board's state."""
-        try:
-            yield
-        except BaseException as error:
-            self.close()
-            if isinstance(error, OSError):
-                raise MachineError(f"lost the board on {self._url}: {error}") from None
-            raise
 
     def _forget_board(self) -> None:
         if self._board and (owner := self._board.host.incomplete_owner) is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import serial
@@ -40,14 +41,9 @@ class Connection:
         self.url = url
         self.port = _open(url)
         self.link = ShortcutLink(self.port)
-        try:
+        with closing_on_error(url, self.close):
             self._greet()
             self._identify()
-        except BaseException as error:
-            self.close()
-            if isinstance(error, OSError):
-                raise MachineError(f"lost the board on {url}: {error}") from None
-            raise
 
     def _greet(self) -> None:
         try:
@@ -120,6 +116,18 @@ class Connection:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+@contextlib.contextmanager
+def closing_on_error(url: str, close: Callable[[], None]) -> Iterator[None]:
+    """After any error, Ctrl-C included, nothing is known of a board's state: ``close`` its port."""
+    try:
+        yield
+    except BaseException as error:
+        close()
+        if isinstance(error, OSError):
+            raise MachineError(f"lost the board on {url}: {error}") from None
+        raise
 
 
 def _open(url: str) -> serial.Serial:
