@@ -121,6 +121,6 @@ def byte_grid(low: float, high: float) -> Grid:
     return Grid(np.int8, scale, (np.floor(low / scale + 1e-9) - first) * scale)
 
 
-def symmetric_grid(reach: Reals, dtype: DTypeLike = np.int16) -> Grid:
-    """The grid from ``-reach`` to ``reach``."""
-    return Grid(dtype, np.maximum(reach, TINY) / type_limits(dtype)[1])
+def symmetric_grid(reach: Reals) -> Grid:
+    """The 16-bit grid from ``-reach`` to ``reach``."""
+    return Grid(np.int16, np.maximum(reach, TINY) / INT16_MAX)
