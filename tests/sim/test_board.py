@@ -15,7 +15,7 @@ from systolica import demo
 from systolica.cli import main
 from systolica.gen.fpga.boards import BOARDS
 from systolica.isa.assembly import assemble
-from systolica.isa.link import ESCAPE, FIRST_RELEASE_BAUD, FLAG, Fact, Space
+from systolica.isa.link import ESCAPE, FIRST_RELEASE_BAUD, FLAG, Fact, Operation, Space
 from systolica.sim.backend import FaultError
 from systolica.sim.board import connection, protocol_simulated
 from systolica.sim.board import serial_link as link
@@ -120,6 +120,17 @@ def test_no_damaged_request_is_carried_out(line):
     line.board.write(request)
     assert host.read(Space.HOST, 0, 16) == bytes(4) + b"\1\2\3\4" + bytes(8)
     backend.close()
+
+
+def test_requests_that_find_the_inbox_full_are_dropped_whole():
+    blocks = [random.Random(n).randbytes(1024) for n in range(3)]
+    slow_reads = [[link.Request(Operation.READ, Space.FACTS, 0, 1024)]] * 3
+    writes = [[link.Request.writing(Space.HOST, 1024 * n, data)] for n, data in enumerate(blocks)]
+    with connection.Connection(URL) as board:
+        board.require_working_memory()
+        board.link.exchange(slow_reads + writes)
+        assert board.link.retries > 0
+        assert board.link.read(Space.HOST, 0, 3072) == b"".join(blocks)
 
 
 @pytest.mark.parametrize("comes_late", [False, True])
