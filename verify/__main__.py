@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -54,7 +55,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 "coverage": lambda: code_coverage.run(folder),
                 "mutation": lambda: mutation.run(pool, args.seed + 1, args.mutants, folder),
             }
-            rows = [row for part in args.only for row in parts[part]()]
+            rows = []
+            for part in args.only:
+                began = time.monotonic()
+                found = parts[part]()
+                rows += found
+                news = "".join(f"\n  {row.measure}: {row.measured}" for row in found)
+                print(f"{part} took {time.monotonic() - began:.0f} s{news}", file=sys.stderr)
     except (Error, OSError) as error:
         print(f"verify: {error}", file=sys.stderr)
         return 2

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from systolica.errors import Error
 from systolica.isa import program_file
+from systolica.isa.config import PRESETS
 from systolica.isa.disassembly import format_instruction
 from systolica.isa.registers import Counter
 from systolica.sim.debug.first_wrong import only_step
 from systolica.sim.random_programs import random_config
-from tests.configs import MINIMAL, ODD, TINY, WINOGRAD
-from verify import cover
+from systolica.sim.rtl import verilator
+from tests.configs import MINIMAL, ODD, WINOGRAD
+from verify import cover, lockstep
 from verify.cases import Case, shrink
 from verify.simulators import QuickBuild
 from verify.table import Row
@@ -23,10 +25,16 @@ INSTRUCTIONS = 1_000_000
 CONFIGS = 30
 SEEDS_PER_CONFIG = 1_000_000
 """A case's seed, divided by this, is its config's number."""
-STANDING = ODD, TINY, MINIMAL, WINOGRAD
+CONFIGS_PER_SEED = 1_000
+STANDING = ODD, MINIMAL, WINOGRAD
 """The first configs. The tests' builds of them are optimised, so they do most of the work."""
-DRAWN_SHARE = 0.1
-"""The share of the instructions that goes to all the other configs, which are drawn at random."""
+FLAT_PRESETS = [c.hardware for c in PRESETS.values() if c.cells < verilator.HIERARCHICAL_CELLS]
+"""The next configs. They run as the flat form and as the delivered Verilog, in lockstep."""
+FIXED = *STANDING, *FLAT_PRESETS
+"""All later configs are drawn at random."""
+PRESET_SHARE = 0.015
+DRAWN_SHARE = 0.06
+"""The share of the instructions that goes to all presets, and to all drawn configs."""
 MOST_FAILURES = 3
 """A config is given up after so many."""
 
@@ -46,6 +54,8 @@ def case_of(seed: int) -> Case:
     number = seed // SEEDS_PER_CONFIG
     if number < len(STANDING):
         return Case(STANDING[number], seed)
+    if number < len(FIXED):
+        return Case(FIXED[number], seed, lockstep.Lockstep)
     return Case(random_config(number), seed, QuickBuild)
 
 
@@ -70,22 +80,58 @@ def run_cases(first_seed: int, instructions: float) -> Tally:
 def _run_config(first_seed: int, instructions: float) -> Tally:
     tally = run_cases(first_seed, instructions)
     number = first_seed // SEEDS_PER_CONFIG
+    if case_of(first_seed).simulator is lockstep.Lockstep:
+        control = Case(case_of(first_seed).hardware, first_seed, lockstep.OutOfStep)
+        if lockstep.DIFFERENCE not in (control.failure() or ""):
+            raise Error(f"on config {number}, the lockstep misses a slower memory, so it is void")
     print(f"config {number}: {tally.instructions:,} instructions", file=sys.stderr)
     for case, failure in tally.failures.items():
         print(f"  {failure}\n  make verify ARGS='--replay {case}'", file=sys.stderr)
     return tally
 
 
+def config_numbers(seed: int, count: int) -> list[int]:
+    """The numbers of ``count`` configs: the fixed ones, and then those that ``seed`` draws.
+
+    A few configs drawn blindly would often miss a cover point. So for as long as a point of the
+    configs is missed, a config that comes to no new one is passed over.
+    """
+    numbers = list(range(min(count, len(FIXED))))
+    missed = {name for name in cover.points() if name.startswith("config:")}
+    missed = missed.difference(*map(cover.of_config, FIXED))
+    for number in itertools.count(len(FIXED) + seed * CONFIGS_PER_SEED):
+        if len(numbers) == count:
+            break
+        new = missed & cover.of_config(random_config(number))
+        if new or not missed:
+            numbers.append(number)
+            missed -= new
+    return numbers
+
+
+def _lockstep_row(tallies: list[Tally]) -> Row:
+    agreeing = sum(not tally.failures for tally in tallies)
+    cycles = sum(tally.cycles for tally in tallies)
+    return Row(
+        "Flat form against the delivered Verilog",
+        "equal in each cycle, on each flat preset",
+        f"{agreeing} of {len(FLAT_PRESETS)} presets, in {cycles:,} cycles",
+        agreeing == len(FLAT_PRESETS),
+    )
+
+
 def run(pool: Executor, seed: int, configs: int, instructions: int) -> list[Row]:
     """Share the instructions among the configs. Each ``seed`` draws other configs and cases."""
+    numbers = config_numbers(seed, configs)
     standing = min(configs, len(STANDING))
-    drawn = configs - standing
-    share = DRAWN_SHARE if drawn else 0
+    shares = [
+        PRESET_SHARE / len(FLAT_PRESETS) if n < len(FIXED) else DRAWN_SHARE / (configs - len(FIXED))
+        for n in numbers[standing:]
+    ]
+    shares = [(1 - sum(shares)) / standing] * standing + shares
     offset = random.Random(seed).randrange(SEEDS_PER_CONFIG // 2) if seed else 0
-    jobs = [(n, (1 - share) / standing) for n in range(standing)]
-    jobs += [(standing + seed * drawn + n, share / drawn) for n in range(drawn)]
-    seeds = [number * SEEDS_PER_CONFIG + offset for number, _ in jobs]
-    tallies = list(pool.map(_run_config, seeds, [part * instructions for _, part in jobs]))
+    seeds = [number * SEEDS_PER_CONFIG + offset for number in numbers]
+    tallies = list(pool.map(_run_config, seeds, [share * instructions for share in shares]))
     total = sum(t.instructions for t in tallies)
     cycles = sum(t.cycles for t in tallies)
     failures = [f"case {k}: {why}" for tally in tallies for k, why in tally.failures.items()]
@@ -106,6 +152,7 @@ def run(pool: Executor, seed: int, configs: int, instructions: int) -> list[Row]
             not missed,
             [f"not covered: {name}" for name in missed],
         ),
+        _lockstep_row(tallies[len(STANDING) : len(FIXED)]),
     ]
 
 

@@ -12,6 +12,7 @@ from systolica.errors import Error, MachineError
 from systolica.isa import encoding
 from systolica.isa import instructions as isa
 from systolica.isa.config import Config, round_up
+from systolica.isa.memory import Dram, MemorySystem
 from systolica.isa.program import DeviceStep, Memory, Program
 from systolica.isa.registers import Counter
 from systolica.isa.tiles import bytes_read
@@ -68,9 +69,33 @@ class Case:
         return run_in_order(self.program, self.code)
 
     @cached_property
+    def memory(self) -> MemorySystem | None:
+        """One memory behind both ports, which may be a DRAM; or none, for one behind each."""
+        r = self._draw("memory")
+        kind = r.choice(["separate", "separate", "separate", "shared", "dram"])
+        if kind == "separate":
+            return None
+        widest = max(self.hardware.host_bus_bytes, self.hardware.weight_bus_bytes)
+        dram = Dram(
+            clock_mhz=r.choice([65, r.uniform(30, 200)]),
+            banks=r.choice([1, 4, 16]),
+            row_bytes=r.choice([256, 1024]),
+            t_refi=r.choice([2000, Dram.t_refi]),
+            beat_gap=r.choice([0, 0, 1]),
+            turnaround=r.randint(0, 8),
+        )
+        return MemorySystem(
+            latency=self.program.config.memory_latency,
+            bandwidth=widest * r.choice([1, 2, r.uniform(0.3, 2)]),
+            bursts=r.choice([0, 1, r.randint(2, 8)]),
+            dram=dram if kind == "dram" else None,
+        )
+
+    @cached_property
     def options(self) -> Options:
-        """The stalls and the initial state."""
+        """The memory, its stalls and the initial state."""
         return Options(
+            memory=self.memory,
             stall=self._draw("stall").choice([0, 0, 0.1, 0.3, 0.5, 0.8]),
             seed=self.seed,
             random_state=True,

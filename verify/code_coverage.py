@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from systolica.errors import Error
 from systolica.sim.rtl.verilator import HARNESS
-from verify import bench, simulators
+from verify import simulators
+from verify.bench import DESIGNS, Design
 from verify.netlist import netlist
 from verify.table import Row
 
@@ -29,46 +30,62 @@ class Point(NamedTuple):
     """A block or a branch of the Verilog, or a rise or a fall of one bit."""
 
     kind: str
+    design: Design
     module: str
     what: str
     line: int
 
 
-def read_counts(text: str, verilog: str) -> Counter[Point]:
-    """How often each point of the core was hit, from Verilator's file."""
+def read_counts(design: Design, text: str, verilog: str) -> Counter[Point]:
+    """How often each point of a design's measured parts was hit, from Verilator's file."""
     lines = verilog.splitlines()
     counts = Counter[Point]()
     for key, count in _RECORD.findall(text):
         fields = dict(field.split("\x02") for field in key.split("\x01")[1:])
-        if ".core" in fields["h"]:
+        module = fields["h"].partition("system.")[2]
+        if f"{module}.".startswith(tuple(f"core.{part}" for part in design.parts)):
             line = int(fields["l"])
-            module = fields["h"].split("system.", 1)[1]
             if fields["page"].startswith("v_toggle"):
                 name = re.sub(r"__0(\w\w)", lambda code: chr(int(code[1], 16)), fields["o"])
-                counts[Point("toggle", module, name, line)] += int(count)
+                counts[Point("toggle", design, module, name, line)] += int(count)
             else:
-                source = f"{fields['o']}: {lines[line - 1].strip()}"
-                counts[Point("line", module, source, line)] += int(count)
+                source = f"{fields['o']}: {_statement(lines, line)} (column {fields['n']})"
+                counts[Point("line", design, module, source, line)] += int(count)
     return counts
 
 
-def _measure(path: Path) -> None:
+def _statement(lines: list[str], line: int) -> str:
+    """The statement of which a line is part, without the numbers that the writer gives to names.
+
+    So a waiver outlasts changes to other parts of the hardware.
+    """
+    ends = ";", "begin", "end", "endcase"
+    first = last = line - 1
+    while first and lines[first - 1].strip() and not lines[first - 1].endswith(ends):
+        first -= 1
+    while last < len(lines) - 1 and not lines[last].endswith(ends):
+        last += 1
+    text = " ".join(part.strip() for part in lines[first : last + 1])
+    return re.sub(r"(\b_t|_)\d+\b", r"\1N", text)
+
+
+def _measure(design: Design, path: Path) -> None:
     """Run the tests on a harness that writes the counts as the last statement of its ``main``."""
     with tempfile.TemporaryDirectory() as scratch:
         harness = Path(scratch, HARNESS.name)
         text = HARNESS.read_text().rpartition("}")[0]
         harness.write_text(f'#include "verilated_cov.h"\n{text}{_WRITE_COUNTS}}}\n')
-        simulator = simulators.build_bench(flags=_FLAGS, harness=harness)
+        simulator = simulators.build_bench(design, flags=_FLAGS, harness=harness)
     path.unlink(missing_ok=True)
     # A random start would count as a toggle of half of all bits.
-    process = simulators.Bench(simulator, f"+coverage={path}", random_state=False)
+    process = simulators.Bench(design, simulator, f"+coverage={path}", random_state=False)
 
     def run_once(name: str, fails: Callable[[], bool]) -> None:
         if fails():
             raise Error(f"{name} fails while its coverage is measured")
 
     with process.in_verilators_place():
-        simulators.each_test(run_once)
+        simulators.each_test(design, run_once)
         process.wait_for_exit()
 
 
@@ -78,7 +95,7 @@ def is_constant(point: Point) -> bool:
     if not found:
         return False
     wire = f"{point.module}.{found[1]}".removeprefix("core.")
-    return netlist().is_constant(wire, int(found[2] or 0))
+    return netlist(point.design).is_constant(wire, int(found[2] or 0))
 
 
 def rows(
@@ -90,14 +107,14 @@ def rows(
     for kind, target in TARGETS.items():
         points = [point for point in counts if point.kind == kind]
         missed: dict[str | None, list[str]] = defaultdict(list)
-        for point in sorted(point for point in points if not counts[point]):
-            name = f"{point.module} {point.what}"
+        for point in (point for point in points if not counts[point]):
+            name = f"{point.design.name} {point.module} {point.what}"
             reasons = (w["reason"] for w in waivers.get(kind, ()) if re.search(w["match"], name))
             reason = CONSTANT if kind == "toggle" and constant(point) else next(reasons, None)
             missed[reason].append(f"  {name} (line {point.line})\n")
         path = folder / f"missed-{kind}.txt"
         path.write_text(
-            "".join(f"{why or 'No waiver:'}\n{''.join(x)}" for why, x in missed.items())
+            "".join(f"{why or 'No waiver:'}\n{''.join(sorted(x))}" for why, x in missed.items())
         )
         hit = len(points) - sum(map(len, missed.values()))
         wanted = hit + len(missed[None])
@@ -113,7 +130,10 @@ def rows(
 
 def run(folder: Path) -> list[Row]:
     """Build, run the tests, and count."""
-    path = folder / "coverage.dat"
-    _measure(path)
-    verilog = (bench.sources() / "system.v").read_text()
-    return rows(read_counts(path.read_text(), verilog), folder)
+    counts = Counter[Point]()
+    for design in DESIGNS:
+        path = folder / f"coverage-{design.name}.dat"
+        _measure(design, path)
+        verilog = (design.sources() / "system.v").read_text()
+        counts.update(read_counts(design, path.read_text(), verilog))
+    return rows(counts, folder)

@@ -9,8 +9,9 @@ from typing import Any
 
 from systolica.isa import encoding
 from systolica.isa import instructions as isa
-from systolica.isa.config import WINDOW_TAPS, Config
+from systolica.isa.config import ADDRESS_BITS, WINDOW_TAPS, Config
 from systolica.isa.instructions import Function, Rounding, Type, Unit
+from systolica.isa.memory import Dram
 from systolica.isa.packed import WIDTHS, Kind, chunk_bytes
 from systolica.isa.packed.unpack import kinds_in
 from systolica.isa.registers import Counter
@@ -26,6 +27,10 @@ FEATURES = [name for name, value in vars(Config()).items() if isinstance(value, 
 
 def _crosses(start: int, size: int, boundary: int) -> bool:
     return start % boundary + size > boundary
+
+
+def _dram(case: Case) -> Dram | None:
+    return case.memory.dram if case.memory else None
 
 
 _TRANSFER: dict[str, Point] = {
@@ -98,36 +103,60 @@ _CORNERS: dict[type[isa.Instruction], dict[str, Point]] = {
         "products in a row, in halves": lambda i, c: (
             i.function == Function.MULTIPLY and i.width > 2 and not i.narrow
         ),
+        "narrow sums": lambda i, c: i.narrow and not i.from_buffer and not i.is_exact,
+        "narrow, on a small FPGA": lambda i, c: i.narrow and c.for_small_fpga,
+        "in halves, on a small FPGA": lambda i, c: not i.narrow and c.for_small_fpga,
         "a second term in halves": lambda i, c: (
             i.function == Function.ADD and i.second_type == Type.INT32
         ),
         "a 64-bit bias": lambda i, c: i.is_exact and i.high_bias and i.use_bias,
     },
 }
-_RUNS: dict[str, Callable[[Case, Config, Measurements], object]] = {
-    "config: the least array": lambda k, c, m: min(c.rows, c.cols) == 2,
-    "config: square": lambda k, c, m: c.rows == c.cols,
-    "config: taller than wide": lambda k, c, m: c.rows > c.cols,
-    "config: wider than tall": lambda k, c, m: c.rows < c.cols,
-    "config: odd sizes": lambda k, c, m: c.rows % 2 and c.cols % 2,
-    "config: plain cells in logic": lambda k, c, m: c.logic_cells and not c.winograd,
-    "config: Winograd's cells in logic": lambda k, c, m: c.logic_cells and c.winograd,
-    "config: Winograd's cells under a whole window": lambda k, c, m: (
+_CONFIGS: dict[str, Callable[[Config], object]] = {
+    "the least array": lambda c: min(c.rows, c.cols) == 2,
+    "square": lambda c: c.rows == c.cols,
+    "taller than wide": lambda c: c.rows > c.cols,
+    "wider than tall": lambda c: c.rows < c.cols,
+    "odd sizes": lambda c: c.rows % 2 and c.cols % 2,
+    "plain cells in logic": lambda c: c.logic_cells and not c.winograd,
+    "Winograd's cells in logic": lambda c: c.logic_cells and c.winograd,
+    "Winograd's cells under a whole window": lambda c: (
         c.winograd and c.depthwise and c.window_height == WINDOW_TAPS
     ),
-    "config: one lane": lambda k, c, m: c.lanes == 1,
-    "config: some lanes": lambda k, c, m: 1 < c.lanes < c.cols,
-    "config: two banks": lambda k, c, m: c.buffer_banks == 2,
-    "config: the most banks": lambda k, c, m: c.buffer_banks == 32,
-    "config: the shortest queues": lambda k, c, m: c.queue_depth == 2,
-    "config: the shortest FIFO": lambda k, c, m: c.weight_fifo_tiles == 2,
-    "config: the narrowest host bus": lambda k, c, m: c.host_bus_bytes == 4,
-    "config: the widest host bus": lambda k, c, m: c.host_bus_bytes == 128,
-    "config: a weight row of several beats": lambda k, c, m: c.cols > c.weight_bus_bytes,
-    "timing: the fastest memory": lambda k, c, m: c.memory_latency == 2 and not k.options.stall,
+    "one lane": lambda c: c.lanes == 1,
+    "some lanes": lambda c: 1 < c.lanes < c.cols,
+    "two banks": lambda c: c.buffer_banks == 2,
+    "the most banks": lambda c: c.buffer_banks == 32,
+    "the shortest queues": lambda c: c.queue_depth == 2,
+    "the shortest FIFO": lambda c: c.weight_fifo_tiles == 2,
+    "the narrowest host bus": lambda c: c.host_bus_bytes == 4,
+    "the widest host bus": lambda c: c.host_bus_bytes == 128,
+    "a weight row of several beats": lambda c: c.cols > c.weight_bus_bytes,
+    "a beat of several chunks": lambda c: c.packed_weights and chunk_bytes(c) < c.weight_bus_bytes,
+    "Winograd's cells with plain weights only": lambda c: c.winograd and not c.packed_weights,
+    "packed weights of eight bits": lambda c: c.packed_weights and not c.weight_zero_point,
+    "a small FPGA's lanes": lambda c: c.for_small_fpga and c.multiply and c.wide_operands,
+    "a chip's lanes": lambda c: c.asic and c.multiply and c.wide_operands,
+    "small windows": lambda c: c.address_bits < ADDRESS_BITS,
+    "the widest bus addresses": lambda c: c.bus_address_bits == 64,
+}
+_RUNS: dict[str, Callable[[Case, Config, Measurements], object]] = {
+    "timing: the fastest memory": lambda k, c, m: (
+        c.memory_latency == 2 and not k.options.stall and not k.memory
+    ),
     "timing: more latency than is hidden": lambda k, c, m: c.memory_latency > 64,
     "timing: mostly stalled": lambda k, c, m: k.options.stall > 0.7,
-    "timing: throttled weights": lambda k, c, m: c.weight_bandwidth,
+    "timing: throttled weights": lambda k, c, m: c.weight_bandwidth and not k.memory,
+    "memory: one for each port": lambda k, c, m: not k.memory,
+    "memory: shared": lambda k, c, m: k.memory and not k.memory.dram,
+    "memory: shared, with stalls": lambda k, c, m: k.memory and k.options.stall,
+    "memory: slower than a port": lambda k, c, m: k.memory and k.memory.host_pace(c) > 2,
+    "memory: one burst at a time": lambda k, c, m: k.memory and k.memory.bursts == 1,
+    "memory: a DRAM of one bank": lambda k, c, m: (dram := _dram(k)) and dram.banks == 1,
+    "memory: a DRAM that refreshes": lambda k, c, m: (
+        (dram := _dram(k)) and m.counters[Counter.CYCLES] > 10 * dram.refresh_interval
+    ),
+    "memory: a DRAM under Winograd's cells": lambda k, c, m: _dram(k) and c.winograd,
     "timing: the array waits for weights": lambda k, c, m: m.counters[Counter.WEIGHT_STALL],
     "timing: the array waits for a unit": lambda k, c, m: m.counters[Counter.WAIT_STALL],
     "code: ends within a beat": lambda k, c, m: sum(encoding.sizes(k.code, c)) % c.host_bus_bytes,
@@ -173,15 +202,22 @@ def _legal(function: Function, operand: str, value: int) -> bool:
     return function not in isa.CURVES or operand != "source_type" or value == Type.INT16
 
 
-def _run_point(kind: int) -> str:
-    return f"read_weights: a packed run of kind {kind:d}"
+def _run_point(kind: int, winograd: bool) -> str:
+    cells = "Winograd's" if winograd else "plain"
+    return f"read_weights: a packed run of kind {kind:d}, for {cells} cells"
+
+
+def of_config(config: Config) -> set[str]:
+    """The points that any case on ``config`` comes to."""
+    names = {f"config: {name}" for name, holds in _CONFIGS.items() if holds(config)}
+    return names | {f"config: {name}={getattr(config, name)}" for name in FEATURES}
 
 
 def points() -> set[str]:
     """The names of all points."""
-    names = {*_RUNS, "waits: the longest"}
+    names = {*_RUNS, *(f"config: {name}" for name in _CONFIGS), "waits: the longest"}
     names |= {f"config: {name}={on}" for name, on in product(FEATURES, (False, True))}
-    names |= {_run_point(kind) for kind in (*WIDTHS, *Kind)}
+    names |= {_run_point(*pair) for pair in product((*WIDTHS, *Kind), (False, True))}
     for kind in isa.INSTRUCTIONS:
         names |= {f"{kind.mnemonic}: {corner}" for corner in _CORNERS.get(kind, ())}
         for name, values in _CHOICES[kind].items():
@@ -214,10 +250,10 @@ def hits(case: Case, measured: Measurements) -> set[str]:
     """The points that a case came to. Some names may be of no point."""
     config = case.program.config
     names = {name for name, holds in _RUNS.items() if holds(case, config, measured)}
-    names |= {f"config: {name}={getattr(config, name)}" for name in FEATURES}
+    names |= of_config(config)
     names |= {f"order: {i.mnemonic}, {j.mnemonic}" for i, j in pairwise(case.code)}
     for i in case.code:
         if isinstance(i, isa.ReadWeights) and i.packed and not i.from_buffer:
             stream = case.program.weights[i.address : i.address + i.size]
-            names |= set(map(_run_point, kinds_in(stream, i.tiles, config)))
+            names |= {_run_point(k, config.winograd) for k in kinds_in(stream, i.tiles, config)}
     return names.union(*(_of_instruction(i, config) for i in case.code))

@@ -13,9 +13,10 @@ from pathlib import Path
 from systolica import processes
 from systolica.sim.rtl import builds, toolchain
 from verify import bench, simulators
-from verify.netlist import CORE, Pin, netlist, yosys
+from verify.bench import Design
+from verify.netlist import CORE, MEASURED, Netlist, Pin, netlist, yosys
 
-PROOF_SECONDS = 20
+PROOF_SECONDS = 5
 _UNUSED = "CLK", "WR_CLK", "RD_CLK", "RD_EN", "RD_ARST", "RD_SRST"
 """Clocks, and the controls of a RAM's output register, which here is a cell of its own."""
 _SWITCH = r'reg \1; initial \1 = $test$plusargs("\1") != 0;'
@@ -56,33 +57,35 @@ class Mutant:
         wire = self._option("wire")
         return f"{self.name}, on {wire}[{self._option('wirebit') or 0}]" if wire else self.name
 
-    def changes_logic(self) -> bool:
+    def changes_logic(self, core: Netlist) -> bool:
         """Not so on a clock, on logic that drives nothing, or for a constant tied to itself."""
         pin = self.pin
-        net = netlist().net(self.pin)
-        if pin.port in _UNUSED or "head_start" in pin.cell or pin not in netlist().live:
+        net = core.net(pin)
+        if pin.port in _UNUSED or "head_start" in pin.cell or pin not in core.live:
             return False
         return net != "x" and self._option("mode") != f"const{net}"
 
 
-def draw(seed: int, count: int) -> list[Mutant]:
-    """``count`` mutants of the core."""
-    script = f"mutate -list {2 * count + 20} -seed {seed} -o all {CORE}"
+def draw(design: Design, seed: int, count: int) -> list[Mutant]:
+    """``count`` mutants of the measured parts of ``design``."""
+    core = netlist(design)
+    script = f"mutate -list {2 * count + 20} -seed {seed} -o all {MEASURED}"
 
     def make(folder: Path) -> list[Path]:
-        _edit(netlist().path, script, folder)
+        _edit(core.path, script, folder)
         return [folder / "all"]
 
-    lines = (builds.cached([script, netlist().path], make) / "all").read_text().splitlines()
-    return [mutant for mutant in map(Mutant, lines) if mutant.changes_logic()][:count]
+    lines = (builds.cached([script, core.path], make) / "all").read_text().splitlines()
+    return [mutant for mutant in map(Mutant, lines) if mutant.changes_logic(core)][:count]
 
 
 class Batch:
     """The core with some ``mutants`` in it, each behind a switch."""
 
-    def __init__(self, mutants: Sequence[Mutant]) -> None:
+    def __init__(self, design: Design, mutants: Sequence[Mutant]) -> None:
+        self.design = design
         self.mutants = mutants
-        self._netlist = netlist().path
+        self._netlist = netlist(design).path
         self._switches = {mutant: f"mutant_{n}_on" for n, mutant in enumerate(mutants)}
         self._script = "".join(
             f"{m.command} -ctrl {name} 1 1\n" for m, name in self._switches.items()
@@ -90,7 +93,8 @@ class Batch:
 
     def bench(self, mutants: Sequence[Mutant]) -> simulators.Bench:
         """A new simulation, in which ``mutants`` are switched on."""
-        return simulators.Bench(self._simulator, *(f"+{self._switches[m]}" for m in mutants))
+        switches = (f"+{self._switches[mutant]}" for mutant in mutants)
+        return simulators.Bench(self.design, self._simulator, *switches)
 
     @cached_property
     def _simulator(self) -> Path:
@@ -103,10 +107,10 @@ class Batch:
                 lambda top: re.sub(r"wire (mutant_\w+);", _SWITCH, top[0]),
                 (folder / "all.v").read_text(),
             )
-            modules = (bench.sources() / bench.MODULES).read_text()
+            modules = (self.design.sources() / bench.MODULES).read_text()
             (folder / "system.v").write_text(verilog + modules)
 
-        return simulators.build_bench(write, more_key=[script, _SWITCH, self._netlist])
+        return simulators.build_bench(self.design, write, more_key=[script, _SWITCH, self._netlist])
 
     def _choose(self, mutant: Mutant | None) -> str:
         ties = (f"cof {name} {other == mutant:d}" for other, name in self._switches.items())

@@ -9,14 +9,18 @@ from typing import Any, NamedTuple
 from systolica import processes
 from systolica.sim.rtl import builds, toolchain
 from verify import bench
+from verify.bench import Design
 
 CORE = "system_core"
+MEASURED = f"{CORE}/a:measured"
+"""The selection of the cells in a design's measured parts."""
 _TIDY = "opt -fine -mux_undef"
 """For a nested ``if``, ``proc`` makes multiplexers with an undefined input, which are in neither
 the Verilog nor a chip. This removes them, and folds constants."""
 _SCRIPT = f"""
 read_verilog -lib {bench.MODULES}; read_verilog -nomem2reg system.v; hierarchy -top system; proc
 setattr -mod -set keep_hierarchy 1 {CORE}; flatten
+setattr -set measured 1 {{measured}}
 {_TIDY}; wreduce; {_TIDY}; memory_share -nosat -nowiden; {_TIDY}; memory_collect; opt_clean
 write_rtlil system.il; json -o core.json {CORE}
 """
@@ -43,18 +47,21 @@ def yosys(script: str, folder: Path) -> None:
 
 
 class Netlist:
-    """The system of :mod:`verify.bench`, with the core flattened into one module."""
+    """The system of a design, with the core flattened into one module."""
 
-    def __init__(self) -> None:
-        sources = bench.sources()
+    def __init__(self, design: Design) -> None:
+        sources = design.sources()
+        # A cell's name holds its path, with a backslash before each step.
+        paths = (part.replace(".", ".?") for part in design.parts)
+        script = _SCRIPT.format(measured=" ".join(f"{CORE}/c:*{path}*" for path in paths))
 
         def make(folder: Path) -> list[Path]:
             for name in "system.v", bench.MODULES:
                 (folder / name).symlink_to(sources / name)
-            yosys(_SCRIPT, folder)
+            yosys(script, folder)
             return [folder / "system.il", folder / "core.json"]
 
-        folder = builds.cached([_SCRIPT, toolchain.require("yosys").version, sources.name], make)
+        folder = builds.cached([script, toolchain.require("yosys").version, sources.name], make)
         self.path = folder / "system.il"
         self._core = json.loads((folder / "core.json").read_text())["modules"][CORE]
 
@@ -106,6 +113,6 @@ def _inputs(cell: dict[str, Any], output: Pin) -> Iterator[Pin]:
 
 
 @cache
-def netlist() -> Netlist:
-    """The one netlist of this process."""
-    return Netlist()
+def netlist(design: Design) -> Netlist:
+    """This process's one netlist of ``design``."""
+    return Netlist(design)

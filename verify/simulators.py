@@ -16,21 +16,24 @@ from systolica.sim.rtl import builds, verilator
 from systolica.sim.rtl.process import harness_defines
 from systolica.sim.rtl.verilator import VerilatorSimulation
 from systolica.sim.settings import Options
-from tests.configs import ODD
 from verify import bench
+from verify.bench import Design
 
 ROOT = Path(__file__).resolve().parents[1]
-LONG_TESTS = "control", "faults", "speed", "limits", "arithmetic", "endurance"
+LONG_TESTS = "winograd", "packed", "control", "faults", "speed", "limits", "arithmetic", "endurance"
 TESTS = [
     *(ROOT / "tests" / "hdl" / f"test_{name}.py" for name in ("corners", "core")),
     *(ROOT / "verify" / "tests" / f"test_{name}.py" for name in LONG_TESTS),
 ]
 """The tests of the whole core, in the order that finds most for least."""
-FIXTURE = "odd"
-"""The tests with this fixture need no other simulator than that of ``tests.configs.ODD``."""
 
 
-def _build(
+def with_this_clone() -> dict[str, str]:
+    """The environment in which Python finds ``verify`` from any folder."""
+    return {**os.environ, "PYTHONPATH": str(ROOT)}
+
+
+def build(
     config: Config,
     write: Callable[[Path], None],
     optimise: int,
@@ -38,30 +41,33 @@ def _build(
     more_key: Sequence[str | Path] = (),
     harness: Path = verilator.HARNESS,
 ) -> Path:
+    """A simulator of what ``write`` puts in a folder, at the C++ compiler's level ``optimise``."""
     make = ["-MAKEFLAGS", f"OPT_FAST=-O{optimise}", "-MAKEFLAGS", "VM_PARALLEL_BUILDS=0"]
     key = [*builds.design_key(config), *more_key]
-    return verilator.compile_design(write, key, harness, harness_defines(config), [*make, *flags])
+    return verilator.compile_design(write, key, harness, harness_defines(config), [*flags, *make])
 
 
-def _write_bench(folder: Path) -> None:
-    parts = ((bench.sources() / name).read_text() for name in ("system.v", bench.MODULES))
+def _write_bench(design: Design, folder: Path) -> None:
+    parts = ((design.sources() / name).read_text() for name in ("system.v", bench.MODULES))
     (folder / "system.v").write_text("".join(parts))
 
 
 def build_bench(
-    write: Callable[[Path], None] = _write_bench,
+    design: Design,
+    write: Callable[[Path], None] | None = None,
     flags: Sequence[str] = (),
     *,
     more_key: Sequence[str | Path] = (),
     harness: Path = verilator.HARNESS,
 ) -> Path:
-    """A simulator of :mod:`verify.bench`, or of the variant that ``write`` puts in a folder."""
-    return _build(ODD, write, 1, flags, [Path(bench.__file__), *more_key], harness)
+    """A simulator of ``design``, or of the variant that ``write`` puts in a folder."""
+    write = write or partial(_write_bench, design)
+    return build(design.config, write, 1, flags, [Path(bench.__file__), *more_key], harness)
 
 
 @cache
 def _quick_build(config: Config) -> Path:
-    return _build(config, partial(builds.write_system, config, initial_values=False), 0)
+    return build(config, partial(builds.write_system, config, initial_values=False), 0)
 
 
 class QuickBuild(VerilatorSimulation):
@@ -74,9 +80,9 @@ class QuickBuild(VerilatorSimulation):
 class Bench(VerilatorSimulation):
     """One process of a bench's simulator, which serves test after test."""
 
-    def __init__(self, *command: object, random_state: bool = True) -> None:
+    def __init__(self, design: Design, *command: object, random_state: bool = True) -> None:
         self._words = list(map(str, command))
-        super().__init__(ODD, Options(random_state=random_state))
+        super().__init__(design.config, Options(random_state=random_state))
 
     def _command(self, config: Config, options: Options) -> list[str]:
         return self._words
@@ -100,9 +106,10 @@ class Bench(VerilatorSimulation):
 
 
 class _Loop:
-    """A plugin for pytest that hands each test with ``FIXTURE`` to ``use``."""
+    """A plugin for pytest that hands each test with ``fixture`` to ``use``."""
 
-    def __init__(self, use: Callable[[str, Callable[[], bool]], None]) -> None:
+    def __init__(self, fixture: str, use: Callable[[str, Callable[[], bool]], None]) -> None:
+        self._fixture = fixture
         self._use = use
         self._failed = False
         self.error: Error | None = None
@@ -112,7 +119,7 @@ class _Loop:
             raise session.Interrupted("a file of tests cannot be imported")
         try:
             for test in session.items:
-                if isinstance(test, pytest.Function) and FIXTURE in test.fixturenames:
+                if isinstance(test, pytest.Function) and self._fixture in test.fixturenames:
                     self._use(test.nodeid, partial(self._fails, test))
         except Error as error:
             self.error = error
@@ -127,13 +134,16 @@ class _Loop:
         return self._failed
 
 
-def each_test(use: Callable[[str, Callable[[], bool]], None], markers: str = "") -> None:
+def each_test(
+    design: Design, use: Callable[[str, Callable[[], bool]], None], markers: str = ""
+) -> None:
     """Give ``use`` each test's name, and a function that runs it and says whether it fails.
 
+    The tests are those with the fixture of ``design``, which need no other simulator than its own.
     ``markers`` selects the tests, as pytest's ``-m`` does.
     """
     options = ["--tb=no", "-p", "no:cacheprovider", "-m", markers]
-    loop = _Loop(use)
+    loop = _Loop(design.name, use)
     output = io.StringIO()
     with (
         mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"),

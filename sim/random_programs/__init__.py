@@ -66,6 +66,7 @@ def random_config(rng: np.random.Generator | int) -> Config:
         buffer_bytes=round_up(size, stripe),
         address_bits=address_bits,
         logic_cells=logic_cells,
+        bus_address_bits=r.choice([config.bus_address_bits, r.randint(33, 63), 64]),
     )
 
 

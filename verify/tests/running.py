@@ -54,15 +54,15 @@ def measure(backend, program, settings=(), cycles=20_000):
     return Run(driver.counters(), driver.trace())
 
 
-def in_order(data, *code, weights=b""):
+def in_order(data, *code, weights=b"", config=ODD):
     """A program whose instructions run one after another, and the memory that it leaves."""
     spaced = []
     for i in code:
         spaced += [i] if isinstance(i, isa.ReadWeights) else [i, isa.Sync()]
-    data += bytes(-len(data) % ODD.host_bus_bytes)
-    text = encoding.encode([*spaced, isa.Halt()], ODD)
+    data += bytes(-len(data) % config.host_bus_bytes)
+    text = encoding.encode([*spaced, isa.Halt()], config)
     step = DeviceStep(len(data), len(text))
-    program = Program(ODD, data + text, len(data + text), weights, (step,))
+    program = Program(config, data + text, len(data + text), weights, (step,))
     return program, run_in_order(program, spaced)
 
 
@@ -75,7 +75,8 @@ def check(backend, program, expected, settings=FAST, cycles=300_000):
 
 @cache
 def estimated(program, latency):
-    (step,), config = program.steps, dataclasses.replace(ODD, memory_latency=latency)
+    (step,) = program.steps
+    config = dataclasses.replace(program.config, memory_latency=latency)
     return estimate(program.instructions(step), config, step.start)
 
 

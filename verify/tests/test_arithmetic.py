@@ -1,12 +1,13 @@
 """Arithmetic at its ties and its widest."""
 
 import random
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
 import pytest
 
+from systolica.isa import encoding
 from systolica.isa import instructions as isa
 from systolica.isa.arithmetic import wrap
 from systolica.isa.instructions import Function, Rounding, Type
@@ -17,13 +18,17 @@ INT32 = {"minimum": -(2**31), "maximum": 2**31 - 1}
 VALUES = 999
 
 
+def _make(config, kind, **operands):
+    return encoding.make(kind, config, **operands)
+
+
 def words(values, dtype="int32"):
     return np.array(values, dtype).tobytes()
 
 
-def random_ties(seed):
+def random_ties(seed, count=VALUES):
     r = random.Random(seed)
-    for _ in range(VALUES):
+    for _ in range(count):
         shift = r.choice([r.randrange(62), r.randrange(20, 51)])
         whole = r.getrandbits(min(r.choice([r.randrange(12), r.randrange(36)]), 61 - shift))
         float_place = max(0, shift + whole.bit_length() - 25 + r.randint(-1, 1))
@@ -46,7 +51,7 @@ def lone_bits():
 
 
 @cache
-def quotients(cases):
+def quotients(cases, config=ODD):
     """An add makes any product of 62 bits, and each channel has a shift of its own."""
     count, (products, shifts) = len(cases), zip(*cases, strict=True)
     data = words([p >> 30 for p in products]) + words([p % 2**30 for p in products])
@@ -63,7 +68,7 @@ def quotients(cases):
             ),
             make(isa.WriteHostMemory, host=len(data) + rounding * size, buffer=4 * size, size=size),
         ]
-    return in_order(data + bytes(len(Rounding) * size), *code)
+    return in_order(data + bytes(len(Rounding) * size), *code, config=config)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -85,7 +90,7 @@ def near(r, value, bits=32):
 
 
 @cache
-def close_calls(seed):
+def close_calls(seed, config=ODD):
     """Values close to each end of a clamp, to each other in a pool, and to the ends of an int32."""
     r, count, data, code = random.Random(seed), 96, b"", []
     ends, size = (0, -1, 2**31 - 1, -(2**31)), 4 * count
@@ -107,12 +112,80 @@ def close_calls(seed):
             make(isa.Activate, from_buffer=1, channels=count - 1, **int32, **operands),
             make(isa.WriteHostMemory, **{**place, "size": size - 4}, buffer=1000),
         ]
-    return in_order(data, *code)
+    return in_order(data, *code, config=config)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_comparisons_of_close_values(odd, seed):
     check(odd, *close_calls(seed))
+
+
+def in_runs(r, bits=32):
+    """A signed number whose bits come in a few long runs, through which carries go far."""
+    value = sum(r.choice([1, -1]) << r.randrange(bits) for _ in range(r.randint(1, 5)))
+    return int(wrap(np.int64(value), bits))
+
+
+@cache
+def long_carries(seed, config=ODD):
+    """Each adder of a lane, with carries that pass through whole groups of its bits, or nearly."""
+    r, count, data, code = random.Random(seed), 120, b"", []
+    size = 4 * count
+    kinds = Function.SUM, Function.ADD, Function.MULTIPLY
+    for function, narrow, pool, use_bias in product(kinds, (0, 1), (1, 2), (0, 1)):
+        values = [in_runs(r, r.choice([16, isa.NARROW_BITS, 22, 32])) for _ in range(count)]
+        others = [r.choice([in_runs(r), ~v ^ in_runs(r) & in_runs(r), -v - 1]) for v in values]
+        biases = [r.choice([in_runs(r), in_runs(r, 16), ~v]) for v in values]
+        multipliers = [r.choice([in_runs(r), in_runs(r), 1, -1]) for _ in values]
+        shifts = [
+            max(0, (v * m).bit_length() - r.choice([30, 30, 20]))
+            for v, m in zip(values, multipliers, strict=True)
+        ]
+        host = len(data)
+        data += words(values + others + biases + multipliers) + words(shifts, "uint8")
+        scalars = {"constant": in_runs(r), "second_multiplier": in_runs(r)}
+        scalars |= {name: in_runs(r, 16) for name in ("offset", "second_offset", "zero_point")}
+        activate = make(
+            isa.Activate,
+            **{"function": function, "narrow": narrow, "channels": count, "use_bias": use_bias},
+            **{"from_buffer": 1, "source_type": Type.INT32, "second_type": Type.INT32},
+            **{"pool_width": pool, "pool_x_step": size, "second": size, "bias": 2 * size},
+            **{"per_channel": 1, "multipliers": 3 * size, "shifts": 4 * size},
+            **{"destination": 5 * size, "type": Type.INT32},
+            **{name: r.choice([value, 0]) for name, value in scalars.items()},
+        )
+        code += [
+            make(isa.ReadHostMemory, host=host, size=len(data) - host),
+            activate,
+            make(isa.WriteHostMemory, host=host, buffer=5 * size, size=size),
+        ]
+    return in_order(data, *code, config=config)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_carries_of_every_length(odd, seed):
+    check(odd, *long_carries(seed))
+
+
+@cache
+def narrow_limits(config=ODD):
+    """Values that one bit alone, at any place, puts past the narrow limits or keeps within them."""
+    limit = 1 << isa.NARROW_BITS - 1
+    ends = 0, -1, limit - 1, -limit
+    values = [end ^ flip for end in ends for flip in (0, *(1 << bit for bit in range(31)))]
+    data = words([value for value in values for _ in range(config.lanes)])
+    int32 = {"source_type": Type.INT32, "type": Type.INT32, "destination": len(data)}
+    return in_order(
+        data,
+        make(isa.ReadHostMemory, size=len(data)),
+        make(isa.Activate, from_buffer=1, narrow=1, channels=len(data) // 4, **int32),
+        make(isa.WriteHostMemory, buffer=len(data), size=len(data)),
+        config=config,
+    )
+
+
+def test_every_bit_of_a_value_can_saturate_a_narrow_lane(odd):
+    check(odd, *narrow_limits())
 
 
 @cache
@@ -168,20 +241,21 @@ def test_curves_over_their_whole_range(odd, function):
 
 
 @cache
-def large_sums():
+def large_sums(config=ODD):
     """The greatest products, added until the sums have wrapped, and shown at each doubling."""
-    r, rows = random.Random(0), ODD.rows
+    r, rows = random.Random(0), config.rows
     data = bytes(r.choices([0, 1, 254, 255, 255, 255], k=200)) + bytes([255, 0] * 3)
-    code, size = [make(isa.ReadHostMemory, size=len(data))], 4 * rows * ODD.cols
+    code, size = [make(isa.ReadHostMemory, size=len(data))], 4 * rows * config.cols
+    make = partial(_make, config)
     for n in range(12):
-        weights = {"from_buffer": 1, "source": 200, "width": ODD.cols, "step": 0, "unsigned": 1}
+        weights = {"from_buffer": 1, "source": 200, "width": config.cols, "step": 0, "unsigned": 1}
         code += [
             make(isa.ReadWeights, **weights, zero_point=128 * (n % 2), depth=rows << n),
             make(isa.MatrixMultiply, unsigned=1, width=rows, kernel_width=1 << n, accumulate=n > 0),
             make(isa.Activate, width=rows, destination=1000, type=Type.INT32),
             make(isa.WriteHostMemory, host=len(data) + n * size, buffer=1000, size=size),
         ]
-    return in_order(data + bytes(12 * size), *code)
+    return in_order(data + bytes(12 * size), *code, config=config)
 
 
 def test_sums_of_every_size(odd):

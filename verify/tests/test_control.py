@@ -6,6 +6,7 @@ from itertools import product
 
 import pytest
 
+from systolica.hdl.control.controller import COUNT_BITS
 from systolica.isa import instructions as isa
 from systolica.isa.instructions import Unit
 from systolica.isa.registers import Control, Counter, Fault, Register, Status
@@ -110,9 +111,10 @@ def test_a_wait_reaches_back_to_the_first_instruction_and_no_further(odd, unit):
             code = [*work * count, isa.Nop(waits=after(unit, distance)), isa.Halt()]
             refused = (Fault.IMPOSSIBLE_WAIT, len(work) * count) if distance > count else None
             assert fault(odd, program_of(ODD, *code), FAST) == refused
-    program = program_of(ODD, isa.Nop(waits=after(unit, MAX_WAIT)), isa.Halt())
-    for bit in range(isa.WAIT_BITS, isa.INDEX_BITS):
-        assert not fault(odd, program, {FIRST_INDEX: 1 << bit})
+    # The unit's count passes a multiple of 128, where its low bits are zero again.
+    program = program_of(ODD, *work * INDEX_STEP, isa.Nop(waits=after(unit, MAX_WAIT)), isa.Halt())
+    for first in range(0, 1 << COUNT_BITS, INDEX_STEP):
+        assert not fault(odd, program, {**FAST, FIRST_INDEX: first})
 
 
 @pytest.mark.parametrize("kind", [isa.ReadHostMemory, isa.WriteHostMemory])
