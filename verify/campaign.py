@@ -18,7 +18,7 @@ from systolica.sim.rtl import verilator
 from tests.configs import MINIMAL, ODD, WINOGRAD
 from verify import cover, lockstep
 from verify.cases import Case, shrink
-from verify.simulators import QuickBuild
+from verify.simulators import OrdinaryBuild, QuickBuild
 from verify.table import Row
 
 INSTRUCTIONS = 1_000_000
@@ -53,7 +53,7 @@ def case_of(seed: int) -> Case:
     """The case that a seed stands for."""
     number = seed // SEEDS_PER_CONFIG
     if number < len(STANDING):
-        return Case(STANDING[number], seed)
+        return Case(STANDING[number], seed, OrdinaryBuild)
     if number < len(FIXED):
         return Case(FIXED[number], seed, lockstep.Lockstep)
     return Case(random_config(number), seed, QuickBuild)
@@ -71,7 +71,7 @@ def run_cases(first_seed: int, instructions: float) -> Tally:
         else:
             tally.instructions += len(case.code)
             tally.cycles += measured.counters[Counter.CYCLES]
-            tally.covered |= cover.hits(case, measured)
+            tally.covered |= cover.hits(case, measured, tally.covered)
         if tally.instructions >= instructions or len(tally.failures) == MOST_FAILURES:
             break
     return tally

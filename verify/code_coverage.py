@@ -39,25 +39,29 @@ class Point(NamedTuple):
 def read_counts(design: Design, text: str, verilog: str) -> Counter[Point]:
     """How often each point of a design's measured parts was hit, from Verilator's file."""
     lines = verilog.splitlines()
+    parts = tuple(f"core.{part}" for part in design.parts)
     counts = Counter[Point]()
     for key, count in _RECORD.findall(text):
         fields = dict(field.split("\x02") for field in key.split("\x01")[1:])
         module = fields["h"].partition("system.")[2]
-        if f"{module}.".startswith(tuple(f"core.{part}" for part in design.parts)):
+        if f"{module}.".startswith(parts) and "head_start" not in module:
             line = int(fields["l"])
             if fields["page"].startswith("v_toggle"):
                 name = re.sub(r"__0(\w\w)", lambda code: chr(int(code[1], 16)), fields["o"])
                 counts[Point("toggle", design, module, name, line)] += int(count)
             else:
-                source = f"{fields['o']}: {_statement(lines, line)} (column {fields['n']})"
+                # Verilator puts an `else` one column after its `if`, or after the first choice.
+                column = int(fields["n"]) - fields["o"].endswith("else")
+                source = f"{fields['o']}: {_statement(lines, line, column)}"
                 counts[Point("line", design, module, source, line)] += int(count)
     return counts
 
 
-def _statement(lines: list[str], line: int) -> str:
-    """The statement of which a line is part, without the numbers that the writer gives to names.
+def _statement(lines: list[str], line: int, column: int) -> str:
+    """The statement at a place, which ``►`` marks in it.
 
-    So a waiver outlasts changes to other parts of the hardware.
+    The numbers that the writer gives to names become ``N``. So a waiver that matches this text
+    outlasts changes to other parts of the hardware.
     """
     ends = ";", "begin", "end", "endcase"
     first = last = line - 1
@@ -65,7 +69,8 @@ def _statement(lines: list[str], line: int) -> str:
         first -= 1
     while last < len(lines) - 1 and not lines[last].endswith(ends):
         last += 1
-    text = " ".join(part.strip() for part in lines[first : last + 1])
+    marked = f"{lines[line - 1][: column - 1]}►{lines[line - 1][column - 1 :]}"
+    text = " ".join(map(str.strip, [*lines[first : line - 1], marked, *lines[line : last + 1]]))
     return re.sub(r"(\b_t|_)\d+\b", r"\1N", text)
 
 

@@ -3,7 +3,7 @@
 A point's name starts with its group, and plan.toml gives each group to a feature.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import pairwise, product
 from typing import Any
 
@@ -232,9 +232,7 @@ def points() -> set[str]:
     return names
 
 
-def _of_instruction(i: Any, config: Config) -> Iterator[str]:
-    corners = _CORNERS.get(type(i), {})
-    yield from (f"{i.mnemonic}: {name}" for name, holds in corners.items() if holds(i, config))
+def _of_instruction(i: Any) -> Iterator[str]:
     yield from (f"{i.mnemonic}: {name}={getattr(i, name):d}" for name in _CHOICES[type(i)])
     if isinstance(i, isa.Activate):
         for name in _CROSSED:
@@ -246,14 +244,20 @@ def _of_instruction(i: Any, config: Config) -> Iterator[str]:
         yield "waits: the longest"
 
 
-def hits(case: Case, measured: Measurements) -> set[str]:
-    """The points that a case came to. Some names may be of no point."""
+def hits(case: Case, measured: Measurements, known: Container[str] = ()) -> set[str]:
+    """The points that a case came to. It may leave out ``known`` ones, and add names of none."""
     config = case.program.config
-    names = {name for name, holds in _RUNS.items() if holds(case, config, measured)}
+    names = {n for n, holds in _RUNS.items() if n not in known and holds(case, config, measured)}
     names |= of_config(config)
     names |= {f"order: {i.mnemonic}, {j.mnemonic}" for i, j in pairwise(case.code)}
+    for kind, corners in _CORNERS.items():
+        of_kind = [i for i in case.code if type(i) is kind]
+        for corner, holds in corners.items():
+            name = f"{kind.mnemonic}: {corner}"
+            if name not in known and any(holds(i, config) for i in of_kind):
+                names.add(name)
     for i in case.code:
         if isinstance(i, isa.ReadWeights) and i.packed and not i.from_buffer:
             stream = case.program.weights[i.address : i.address + i.size]
             names |= {_run_point(k, config.winograd) for k in kinds_in(stream, i.tiles, config)}
-    return names.union(*(_of_instruction(i, config) for i in case.code))
+    return names.union(*map(_of_instruction, case.code))

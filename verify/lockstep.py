@@ -1,7 +1,7 @@
 """The flat form against the delivered Verilog, cycle by cycle.
 
 Users simulate the flat form (``sim/rtl/flat``), and synthesise ``systolica.v``. Two writers make
-those from one source. So this joins both in one simulator, each with a simulated memory of its own::
+those from one source. So this joins both in one simulator, each with a memory of its own::
 
                  ┌─► flat: the system as `verilator` builds it ────┬─► harness
     harness ─────┤                                                 ≠  ends the run

@@ -70,6 +70,16 @@ def _quick_build(config: Config) -> Path:
     return build(config, partial(builds.write_system, config, initial_values=False), 0)
 
 
+_ordinary_build = cache(verilator.build)
+
+
+class OrdinaryBuild(VerilatorSimulation):
+    """The build that users run. It is looked up once, since that takes as long as a short case."""
+
+    def _command(self, config: Config, options: Options) -> list[str]:
+        return [str(_ordinary_build(config.hardware))]
+
+
 class QuickBuild(VerilatorSimulation):
     """Without the C++ compiler's optimiser, which would take longer than a config's cases do."""
 

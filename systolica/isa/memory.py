@@ -20,6 +20,8 @@ MOST_BANKS = 16
 MOST_BURSTS = 64
 SLOWEST_BEAT = 32
 """Cycles. With slower beats, a queue of writes could not be told from a core that has stalled."""
+SLOWEST_WEIGHT_BEAT = 16_384
+"""Likewise for a separate weight memory, which takes no writes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,10 +146,16 @@ class MemorySystem:
         """
         name = "ideal" if spec is None else str(spec).strip().lower()
         if name == "ideal":
-            return cls(
+            spec = cls(
                 name=name, latency=config.memory_latency, weight_bandwidth=config.weight_bandwidth
             )
         memory = spec if isinstance(spec, MemorySystem) else MEMORIES.get(name) or _read(str(spec))
+        least = config.weight_bus_bytes / SLOWEST_WEIGHT_BEAT
+        if 0 < memory.weight_bandwidth < least:
+            raise Error(
+                f"{memory.name}: weight_bandwidth must be 0, or at least {least:g} for a port of "
+                f"{config.weight_bus_bytes} bytes, got {memory.weight_bandwidth:g}"
+            )
         widest = max(config.host_bus_bytes, config.weight_bus_bytes)
         if memory.beat_cycles(widest) > SLOWEST_BEAT:
             raise Error(

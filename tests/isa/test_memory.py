@@ -50,6 +50,7 @@ def test_times_become_whole_cycles_of_the_clock():
         ("bandwidth = nan", "bandwidth must be from"),
         ("bandwidth = true", "must be a number"),
         ("bandwidth = 0.1", "at least 0.5 for a port of 16 bytes"),
+        ("weight_bandwidth = 1e-320", "must be 0, or at least 0.00097"),
         ("bursts = 4", "give its bandwidth"),
         ("[dram]", "give its bandwidth"),
         ("bandwidth = 2\nweight_bandwidth = 1", "not both"),

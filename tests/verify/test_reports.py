@@ -1,11 +1,18 @@
 """How `make verify` counts coverage and mutants, without the builds that it takes to get them."""
 
 from verify import code_coverage, mutation
+from verify.bench import PLAIN_CORE
 from verify.mutation import Verdict
 
 
 def record(page, comment, count, module="system.core.fetch"):
-    fields = {"l": "2", "page": f"{page}/{module}", "o": comment, "h": f"TOP.{module}"}
+    fields = {
+        "l": "2",
+        "n": "4" if comment == "else" else "3",
+        "page": f"{page}/{module}",
+        "o": comment,
+        "h": f"TOP.{module}",
+    }
     return (
         "C '" + "".join(f"\x01{key}\x02{value}" for key, value in fields.items()) + f"' {count}\n"
     )
@@ -19,22 +26,25 @@ def test_a_point_that_is_neither_hit_nor_waived_misses_the_target(tmp_path):
         record("v_toggle", "a___05Fb[1]:0->1", 1),
         record("v_toggle", "tied:0->1", 0),
     ]
-    counts = code_coverage.read_counts("".join(records), "module m;\n  if (strange) begin")
-    assert ("toggle", "core.fetch", "a__b[1]:0->1", 2) in counts
+    verilog = "module m;\n  if (strange_12 &\n    _t7) begin"
+    counts = code_coverage.read_counts(PLAIN_CORE, "".join(records), verilog)
+    assert ("toggle", PLAIN_CORE, "core.fetch", "a__b[1]:0->1", 2) in counts
     line, toggle = code_coverage.rows(counts, tmp_path, lambda point: "tied" in point.what)
     assert (line.measured, line.met) == ("1 of 2 (50.0%), and 0 waived", False)
     assert (toggle.measured, toggle.met) == ("1 of 1 (100.0%), and 1 waived", True)
-    assert "core.fetch else: if (strange)" in (tmp_path / "missed-line.txt").read_text()
+    assert (
+        "odd core.fetch else: ►if (strange_N & _tN) begin"
+        in (tmp_path / "missed-line.txt").read_text()
+    )
 
 
-def test_equivalent_mutants_lower_the_score_and_a_survivor_misses_the_target():
-    verdicts = [Verdict.CAUGHT] * 196 + [Verdict.PROVEN] * 3 + [Verdict.ARGUED]
+def test_every_mutant_that_is_not_caught_lowers_the_score():
+    verdicts = [Verdict.CAUGHT] * 194 + [Verdict.PROVEN] * 4 + [Verdict.SURVIVES] * 2
     row = mutation.row(verdicts, [])
     assert row.met
-    assert row.measured == "196 of 200 (98.0%); equivalent: 3 proven, 1 argued; unexplained: 0"
+    assert row.measured == "194 of 200 (97.0%); 4 proven equivalent, 2 survive"
     assert not mutation.row([*verdicts, Verdict.PROVEN], []).met
     assert not mutation.row([Verdict.CAUGHT] * 199, []).met
-    assert not mutation.row([Verdict.CAUGHT] * 999 + [Verdict.SURVIVES], []).met
 
 
 def test_a_mutant_is_caught_only_by_failing_alone():

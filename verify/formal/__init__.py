@@ -12,11 +12,12 @@ from amaranth.back import rtlil  # type: ignore[attr-defined]
 
 from systolica.errors import Error
 from systolica.sim.rtl import toolchain
-from verify.formal import buses, control, storage
+from verify.formal import arithmetic, buses, control, storage, weights
 from verify.formal.proof import Proof, Statement
 from verify.table import Row
 
-STATEMENTS = {s.name: s for module in (storage, buses, control) for s in module.STATEMENTS}
+_MODULES = storage, buses, control, weights, arithmetic
+STATEMENTS = {s.name: s for module in _MODULES for s in module.STATEMENTS}
 SECONDS = 1200
 COVER_DEPTH = 40
 _SCRIPT = """\

@@ -5,6 +5,7 @@ from typing import Any
 from amaranth.hdl import Cat, Mux, Signal
 
 from systolica.hdl.control.registers import Registers
+from systolica.hdl.dma.addressing import to_bus
 from systolica.hdl.dma.bursts import Bursts
 from systolica.hdl.dma.memory_reader import ReadArbiter
 from systolica.hdl.dma.transfers import DmaIn, DmaOut
@@ -12,6 +13,8 @@ from systolica.hdl.lib import axi
 from systolica.hdl.lib.stage import transfers
 from systolica.isa import latencies
 from systolica.isa.registers import Fault
+from systolica.sim.rtl.shared_memory import SharedMemory
+from systolica.sim.settings import FRACTION_BITS
 from tests.configs import MINIMAL
 from verify.formal.proof import Proof, Statement
 
@@ -87,6 +90,40 @@ def bursts(p: Proof) -> None:
         p.require(condition, dut.o.valid)
     p.cover(dut.o.valid & (burst.start > start) & start[31])
     p.cover(dut.fault.cause == Fault.HOST_RANGE)
+
+
+def wide_addresses(p: Proof) -> None:
+    """On a bus of 64 address bits, any burst goes to its window's base plus its offset."""
+    unit, bus = (axi.read_signature(BUS, bits).create().ar for bits in (32, 64))
+    base = p.any(64 - 12) << 12
+    offset = p.any(32)
+    cache, prot = p.any(4), p.any(3)
+    p.m.d.comb += unit.payload.addr.eq(base + offset)
+    to_bus(p.m, unit, bus, base[:64], cache, prot)
+    p.require(bus.payload.addr == (base + offset)[:64])
+    p.require((bus.payload.cache == cache) & (bus.payload.prot == prot))
+    p.cover(bus.payload.addr[32:] != base[32:64])
+
+
+def shared_memory(p: Proof, banks: int) -> None:
+    """The simulated memory takes one burst at a time, and books none over another's beats."""
+    dut = p.add(SharedMemory(["host_read", "host_write", "weight_read"]))
+    beat = 2
+    settings = dict.fromkeys(("host_beat", "weight_beat", "host_pace", "weight_pace"), beat)
+    p.m.d.comb += [dut.settings[name].eq(n << FRACTION_BITS) for name, n in settings.items()]
+    p.m.d.comb += dut.settings.banks.eq(banks)
+    taken = []
+    for turn in dut.turns:
+        p.drive(turn.valid)
+        p.m.d.comb += [turn.beats.eq(1 + p.any()), turn.address.eq(p.any(2))]
+        p.require(turn.valid, turn.ready)
+        taken.append(turn.ready)
+    p.require(sum(taken) <= 1)
+    now = p.count(6, 1)
+    start = now + sum(Mux(turn.ready, turn.wait[:6], 0) for turn in dut.turns)
+    end = start + beat * sum(Mux(turn.ready, turn.beats[:2], 0) for turn in dut.turns)
+    p.require(start >= p.keep(Cat(taken).any(), end), Cat(taken).any())
+    p.cover(taken[-1] & (start > now))
 
 
 def _one_transfer(p: Proof, dut: Any) -> tuple[Any, Any]:
@@ -167,6 +204,9 @@ STATEMENTS = [
     Statement("registers", registers),
     Statement("read_arbiter", read_arbiter),
     Statement("bursts", bursts, cycles=5),
+    Statement("wide_addresses", wide_addresses),
+    Statement("shared_memory", lambda p: shared_memory(p, banks=0), cycles=6),
+    Statement("dram", lambda p: shared_memory(p, banks=2), cycles=6),
     Statement("dma_in", dma_in, cycles=12),
     Statement("dma_out", dma_out, cycles=15),
 ]

@@ -31,8 +31,8 @@ class Run(NamedTuple):
         return self.counters[Counter.CYCLES]
 
 
-def make(kind, **operands):
-    return encoding.make(kind, ODD, **operands)
+def make(kind, config=ODD, **operands):
+    return encoding.make(kind, config, **operands)
 
 
 def fault(backend, program, settings=(), cycles=20_000):

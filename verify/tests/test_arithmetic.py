@@ -1,13 +1,12 @@
 """Arithmetic at its ties and its widest."""
 
 import random
-from functools import cache, partial
+from functools import cache
 from itertools import product
 
 import numpy as np
 import pytest
 
-from systolica.isa import encoding
 from systolica.isa import instructions as isa
 from systolica.isa.arithmetic import wrap
 from systolica.isa.instructions import Function, Rounding, Type
@@ -16,10 +15,6 @@ from verify.tests.running import check, in_order, make
 
 INT32 = {"minimum": -(2**31), "maximum": 2**31 - 1}
 VALUES = 999
-
-
-def _make(config, kind, **operands):
-    return encoding.make(kind, config, **operands)
 
 
 def words(values, dtype="int32"):
@@ -246,13 +241,19 @@ def large_sums(config=ODD):
     r, rows = random.Random(0), config.rows
     data = bytes(r.choices([0, 1, 254, 255, 255, 255], k=200)) + bytes([255, 0] * 3)
     code, size = [make(isa.ReadHostMemory, size=len(data))], 4 * rows * config.cols
-    make = partial(_make, config)
     for n in range(12):
         weights = {"from_buffer": 1, "source": 200, "width": config.cols, "step": 0, "unsigned": 1}
         code += [
-            make(isa.ReadWeights, **weights, zero_point=128 * (n % 2), depth=rows << n),
-            make(isa.MatrixMultiply, unsigned=1, width=rows, kernel_width=1 << n, accumulate=n > 0),
-            make(isa.Activate, width=rows, destination=1000, type=Type.INT32),
+            make(isa.ReadWeights, config, **weights, zero_point=128 * (n % 2), depth=rows << n),
+            make(
+                isa.MatrixMultiply,
+                config,
+                unsigned=1,
+                width=rows,
+                kernel_width=1 << n,
+                accumulate=n > 0,
+            ),
+            make(isa.Activate, config, width=rows, destination=1000, type=Type.INT32),
             make(isa.WriteHostMemory, host=len(data) + n * size, buffer=1000, size=size),
         ]
     return in_order(data + bytes(12 * size), *code, config=config)

@@ -9,7 +9,15 @@ import pytest
 from systolica.hdl.control.controller import COUNT_BITS
 from systolica.isa import instructions as isa
 from systolica.isa.instructions import Unit
-from systolica.isa.registers import Control, Counter, Fault, Register, Status
+from systolica.isa.registers import (
+    RESET_VALUES,
+    Control,
+    Counter,
+    Fault,
+    Register,
+    Status,
+    kept_bits,
+)
 from systolica.isa.waits import MAX_WAIT
 from systolica.sim.settings import Setting
 from tests.configs import ODD
@@ -186,8 +194,7 @@ def test_no_register_depends_on_another(odd):
 
 def test_a_write_changes_only_the_bytes_with_a_strobe_and_none_while_busy(odd):
     r, bus = random.Random(0), odd.start()[0]
-    for register in *WINDOWS, Register.TRACE_INDEX:
-        kept = -4096 if register.name.endswith("BASE") else -1
+    for register, kept in kept_bits(ODD).items():
         for skipped, _ in product(range(15, -1, -1), range(4)):
             before, value = r.getrandbits(32), r.getrandbits(32)
             bus.write32(Setting.SKIPPED_BYTES, 0)
@@ -196,15 +203,18 @@ def test_a_write_changes_only_the_bytes_with_a_strobe_and_none_while_busy(odd):
             bus.write32(register, value)
             mask = sum(0xFF << 8 * byte for byte in range(4) if skipped >> byte & 1)
             assert bus.read32(register) == (before & mask | value & ~mask) & kept
+    bus.write32(Setting.SKIPPED_BYTES, 0)
+    for register, value in RESET_VALUES.items():
+        bus.write32(register, value)
     odd.close()
 
     slow = SLOW[Unit.ACTIVATE]
     bus = start(odd, program_of(ODD, isa.InterruptHost(), *[slow] * 5, isa.Halt()))
     assert bus.wait_for_irq(SLOW_CYCLES)
-    for register in *WINDOWS, Register.TRACE_INDEX:
+    for register in kept_bits(ODD):
         before = bus.read32(register)
         bus.write32(register, before ^ 0xFFFF_FFFF)
-        assert (bus.read32(register) == before) == (register in WINDOWS)
+        assert (bus.read32(register) == before) == (register is not Register.TRACE_INDEX)
     bus.write32(Setting.SKIPPED_BYTES, 1)
     bus.write32(Register.INTERRUPT, 1)
     bus.write32(Register.CONTROL, Control.RESET)

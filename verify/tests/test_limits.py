@@ -17,6 +17,7 @@ from systolica.isa.instructions import Function, Type
 from systolica.isa.operands import COUNT_BITS
 from systolica.isa.ordering import tiles_moved
 from systolica.isa.registers import Fault
+from systolica.isa.waits import add_waits
 from systolica.sim.backend import FaultError
 from systolica.sim.golden.model import GoldenBackend
 from systolica.sim.random_programs import random_program
@@ -274,3 +275,30 @@ def contention():
 
 def test_units_that_lose_the_buffer_lose_no_data(odd):
     check(odd, *contention())
+
+
+@cache
+def words_in_use():
+    """The array reads one byte of a word in every cycle, so a write to the others has to wait.
+
+    A chip's bank keeps that write in a register. A transfer then reads the word as soon as the
+    array is done, and must get the bytes from there. Each bank has its turns.
+    """
+    word, size = ODD.word_bytes, 16 * ODD.buffer_banks * ODD.word_bytes
+    code = [make(isa.ReadHostMemory, size=size)]
+    for at in range(0, size, word):
+        read, written = (at, at + 1) if at // (size // 2) else (at + word - 1, at)
+        code += [
+            isa.ReadWeights(),
+            isa.Sync(),
+            isa.MatrixMultiply(source=read, x_limit=1, width=ODD.accumulator_rows),
+            isa.ReadHostMemory(host=size + at, buffer=written, size=word - 1),
+            isa.WriteHostMemory(host=2 * size + at, buffer=at, size=word),
+        ]
+    code += [isa.Sync(), isa.WriteHostMemory(host=3 * size, size=size), isa.Halt()]
+    program = program_of(ODD, *add_waits(code, ODD))
+    return program, run_in_order(program, code)
+
+
+def test_a_write_waits_behind_the_reads_of_its_word_and_is_seen_meanwhile(odd):
+    check(odd, *words_in_use())
