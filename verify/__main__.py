@@ -12,7 +12,8 @@ from systolica.errors import Error
 from verify import buses, campaign, code_coverage, formal, mutation
 from verify.table import Row, report
 
-PARTS = "random", "formal", "buses", "coverage", "mutation"
+PARTS = "formal", "buses", "coverage", "mutation", "random"
+"""The quickest first."""
 
 
 def _positive(text: str) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from systolica.errors import Error, MachineError
 from systolica.isa import encoding
 from systolica.isa import instructions as isa
-from systolica.isa.config import Config, round_up
+from systolica.isa.config import KIB, Config, round_up
 from systolica.isa.memory import Dram, MemorySystem
 from systolica.isa.program import DeviceStep, Memory, Program
 from systolica.isa.registers import Counter
@@ -27,6 +27,10 @@ from systolica.sim.settings import Options
 
 CYCLES_PER_INSTRUCTION = 3_000
 """Far more than a program's instructions take on average, at the worst stalls."""
+SETTING_UP = 50
+"""Filling the memories and copying them out counts as so many instructions more."""
+LARGE_BYTES = 200 * KIB
+"""A program that moves more than this has a quick memory, or it would take most of the time."""
 ARRAY_STATES = Counter.ARRAY_ACTIVE, Counter.WEIGHT_STALL, Counter.WAIT_STALL, Counter.ARRAY_IDLE
 
 
@@ -68,12 +72,16 @@ class Case:
         """Host memory after the program."""
         return run_in_order(self.program, self.code)
 
+    @property
+    def _is_large(self) -> bool:
+        return self.program.memory_size > LARGE_BYTES
+
     @cached_property
     def memory(self) -> MemorySystem | None:
         """One memory behind both ports, which may be a DRAM; or none, for one behind each."""
         r = self._draw("memory")
         kind = r.choice(["separate", "separate", "separate", "shared", "dram"])
-        if kind == "separate":
+        if kind == "separate" or self._is_large:
             return None
         widest = max(self.hardware.host_bus_bytes, self.hardware.weight_bus_bytes)
         dram = Dram(
@@ -94,12 +102,13 @@ class Case:
     @cached_property
     def options(self) -> Options:
         """The memory, its stalls and the initial state."""
+        stall = self._draw("stall").choice([0, 0, 0.1, 0.3, 0.5, 0.8])
         return Options(
             memory=self.memory,
-            stall=self._draw("stall").choice([0, 0, 0.1, 0.3, 0.5, 0.8]),
+            stall=min(stall, 0.1) if self._is_large else stall,
             seed=self.seed,
             random_state=True,
-            cycle_limit=self.cycles_per_instruction * len(self.code),
+            cycle_limit=self.cycles_per_instruction * (len(self.code) + SETTING_UP),
         )
 
     def run(self, program: Program | None = None) -> Measurements:

@@ -20,9 +20,9 @@ from verify.table import Row
 
 LEAST = 200
 PERCENT = 97
-DRAWN = 500
+DRAWN = 1000
 """A draw of ``LEAST`` would have a standard error of about a point."""
-ROUNDS = ("first_round", 500), ("not first_round", 120)
+ROUNDS = ("first_round", 500), ("not first_round", 200)
 """The tests of each round by their marker, and the most mutants in one of its simulators. Each
 mutant slows a simulator down, and few outlive the first round."""
 PARTS = 4

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 
 import pytest
 
@@ -9,6 +10,8 @@ import systolica
 from systolica.cli import main
 from systolica.isa.config import Config
 from systolica.sim.rtl import toolchain
+from tests.configs import MINIMAL
+from tests.fuzz.damage import damaged_text, refusals
 
 GATE_NS = 0.1
 TABLE = f'(load) {{ values ("{GATE_NS}, {GATE_NS}", "{GATE_NS}, {GATE_NS}"); }}'
@@ -92,6 +95,16 @@ def test_the_longest_path_crosses_units(liberty):
     assert alone.resources["register_mm2"] == both.units["counters"].resources["register_mm2"] > 0
     crossing = [use.longest_path for use in both.units.values()]
     assert any(path.start.split(".")[0] != path.end.split(".")[0] for path in crossing)
+
+
+def test_a_damaged_library_is_refused_or_measured(tmp_path):
+    def read(r):
+        path = tmp_path / "damaged.lib"
+        path.write_bytes(damaged_text(r, LIBERTY.encode()))
+        found = systolica.area(MINIMAL, liberty=path, units="supervisor")
+        assert all(0 <= used < math.inf for used in found.total.resources.values())
+
+    assert 0 < refusals(12, read) < 1
 
 
 def test_an_unknown_unit_and_a_useless_library_are_refused(liberty):

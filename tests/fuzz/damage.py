@@ -26,13 +26,14 @@ WORDS = (
 def refusals(trials, read):
     """The share of ``trials`` in which ``read``, given a generator, raises ``Error``.
 
-    Any other exception, and any warning, fails the test.
+    Any other exception, and any warning of arithmetic, fails the test.
     """
     refused = 0
     for seed in range(trials * SCALE):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", RuntimeWarning)
+                warnings.filterwarnings("ignore", module="PIL")  # It reports what it skips.
                 read(random.Random(seed))
         except Error:
             refused += 1

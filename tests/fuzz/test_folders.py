@@ -1,8 +1,10 @@
 """Folders of labelled data, and the checkpoints and programs of language models."""
 
+import contextlib
 import io
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from systolica import demo
 from systolica.api import datasets, labels
 from systolica.api.language import compiling
 from systolica.api.language.checkpoint import Checkpoint
+from systolica.errors import Error
 from tests.fuzz.damage import damaged_bytes, damaged_json, damaged_text, refusals
 from tests.fuzz.test_machine_files import members_of, write_damaged
 from tests.language import checkpoints
@@ -93,6 +96,17 @@ def test_a_damaged_checkpoint_is_refused_or_gives_logits(tmp_path, kind):
         assert np.isfinite(logits).all()
 
     assert 0.4 < refusals(50, read) < 1
+
+
+def test_every_number_of_a_checkpoints_settings_has_limits(tmp_path):
+    settings = checkpoints.SETTINGS["qwen3"] | SMALL
+    folder = checkpoints.write(tmp_path, settings)
+    del settings["rope_scaling"]
+    for name, value in product(settings | ROPE, (10**400, 2**31, 1e-320, 1e308)):
+        (folder / "config.json").write_text(json.dumps(settings | ROPE | {name: value}))
+        with contextlib.suppress(Error), np.errstate(over="raise", invalid="raise"):
+            (logits,) = Checkpoint(folder).decoder.logits([[1, 2, 3]])
+            assert np.isfinite(logits).all(), name
 
 
 def test_a_damaged_program_of_a_language_model_is_refused_or_writes(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """Nothing begins before its waits are over, and nothing ends while memory is still busy."""
 
+from dataclasses import replace
+
 from amaranth.hdl import Cat, Mux
 
 from systolica.hdl.control.controller import Controller, WaitingQueue
@@ -7,6 +9,7 @@ from systolica.hdl.control.decoder import Decoder
 from systolica.hdl.control.supervisor import Supervisor
 from systolica.hdl.lib.stage import transfers
 from systolica.isa import instructions as isa
+from systolica.isa import latencies
 from systolica.isa.instructions import Unit
 from systolica.isa.registers import Fault
 from tests.configs import MINIMAL
@@ -36,15 +39,16 @@ def waiting_queue(p: Proof, depth: int) -> None:
         p.cover(offered & (p.keep(picked, needs) > p.past(finished, 2)))
 
 
-def decoder(p: Proof) -> None:
+def decoder(p: Proof, queue_depth: int) -> None:
     """Whatever the code, an instruction on offer holds, and nothing else stops the words."""
-    dut = p.add(Decoder(MINIMAL))
+    dut = p.add(Decoder(replace(MINIMAL, queue_depth=queue_depth)))
     out = dut.instructions
     p.source(dut.words)
     p.drive(dut.end)
     p.sink(out)
-    p.require(dut.words.ready, ~out.valid | out.ready)
-    p.require(out.valid, p.past(dut.end != Fault.NONE))
+    rests = queue_depth <= latencies.SHORT_QUEUE_DEPTH
+    p.require(dut.words.ready, ~out.valid if rests else ~out.valid | out.ready)
+    p.require(out.valid, p.past((dut.end != Fault.NONE) & dut.words.ready))
     good = out.valid & (out.payload.fault == Fault.NONE)
     p.require(out.payload.opcode.matches(*(kind.opcode for kind in isa.INSTRUCTIONS)), good)
     is_read = good & (out.payload.opcode == isa.ReadHostMemory.opcode)
@@ -110,7 +114,8 @@ def supervisor(p: Proof) -> None:
 STATEMENTS = [
     Statement("waiting_queue_of_2", lambda p: waiting_queue(p, 2)),
     Statement("waiting_queue_of_3", lambda p: waiting_queue(p, 3)),
-    Statement("decoder", decoder),
+    Statement("decoder", lambda p: decoder(p, 3)),
+    Statement("resting_decoder", lambda p: decoder(p, 2)),
     Statement("controller", controller, cycles=12),
     Statement("supervisor", supervisor),
 ]

@@ -10,6 +10,7 @@ from systolica.isa import encoding
 from systolica.isa import instructions as isa
 from systolica.isa.program import DeviceStep, Program
 from systolica.isa.registers import Counter, Fault, Register
+from systolica.isa.waits import add_waits
 from systolica.sim.settings import Setting
 from systolica.sim.timing import estimate
 from tests.configs import ODD
@@ -59,11 +60,20 @@ def in_order(data, *code, weights=b"", config=ODD):
     spaced = []
     for i in code:
         spaced += [i] if isinstance(i, isa.ReadWeights) else [i, isa.Sync()]
+    return _program(data, [*spaced, isa.Halt()], weights, config)
+
+
+def overlapping(data, *code, weights=b""):
+    """The same for instructions that wait only where they must."""
+    return _program(data, add_waits([*code, isa.Halt()], ODD), weights, ODD)
+
+
+def _program(data, code, weights, config):
     data += bytes(-len(data) % config.host_bus_bytes)
-    text = encoding.encode([*spaced, isa.Halt()], config)
+    text = encoding.encode(code, config)
     step = DeviceStep(len(data), len(text))
     program = Program(config, data + text, len(data + text), weights, (step,))
-    return program, run_in_order(program, spaced)
+    return program, run_in_order(program, code)
 
 
 def check(backend, program, expected, settings=FAST, cycles=300_000):

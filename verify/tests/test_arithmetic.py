@@ -249,6 +249,7 @@ def large_sums(config=ODD):
                 isa.MatrixMultiply,
                 config,
                 unsigned=1,
+                x_step=9,
                 width=rows,
                 kernel_width=1 << n,
                 accumulate=n > 0,

@@ -39,6 +39,23 @@ def test_every_fault_has_its_index_however_late(odd):
             assert found == (cause, len(code)), ending
 
 
+@pytest.mark.parametrize("kind", isa.INSTRUCTIONS[:5])
+def test_a_faults_index_does_not_depend_on_the_operands(odd, kind):
+    """With every operand drawn from its whole range, nearly any instruction faults at once."""
+    r, faults, tries = random.Random(0), 0, 60
+    for _ in range(tries):
+        wild = kind(**{field.name: r.choice(field.legal) for field in encoding.fields(kind, ODD)})
+        first = r.choice(FIRST_INDICES)
+        program = program_of(ODD, isa.ReadWeights(tiles=3), wild, isa.Halt())
+        bus = start(odd, program, {**FAST, FIRST_INDEX: first})
+        bus.wait_for_irq(400)
+        if bus.read32(Register.STATUS) == Status.FAULT:
+            faults += 1
+            assert bus.read32(Register.FAULT_INDEX) == first + 1, wild
+        odd.start()[1].reset()
+    assert faults > tries / 2
+
+
 @pytest.mark.parametrize("stall", [0, 128, 220])
 def test_good_answers_after_a_bus_error_do_not_hide_it(odd, stall):
     """The unit is held up, so that the good answers arrive before it comes to the bad one."""

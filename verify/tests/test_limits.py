@@ -17,7 +17,6 @@ from systolica.isa.instructions import Function, Type
 from systolica.isa.operands import COUNT_BITS
 from systolica.isa.ordering import tiles_moved
 from systolica.isa.registers import Fault
-from systolica.isa.waits import add_waits
 from systolica.sim.backend import FaultError
 from systolica.sim.golden.model import GoldenBackend
 from systolica.sim.random_programs import random_program
@@ -27,7 +26,7 @@ from tests.configs import ODD
 from tests.hdl.test_core import HOST_SIZE, TILE, WEIGHT_TILES, program_of, run, unchecked
 from verify.bench import FIRST_INDEX
 from verify.cases import run_in_order
-from verify.tests.running import FAST, FIRST_INDICES, check, fault, in_order, make
+from verify.tests.running import FAST, FIRST_INDICES, check, fault, in_order, make, overlapping
 
 SIZES = {
     Space.HOST: (HOST_SIZE, Fault.HOST_RANGE),
@@ -221,6 +220,34 @@ def test_what_lies_far_beyond_the_limits_is_padding(odd, count, step):
 
 
 @cache
+def ragged_edges(scale):
+    """Steps, padding and limits of about ``scale``, so that an error of that size moves an edge."""
+    r, size, code, shown = random.Random(scale), ODD.buffer_bytes, [], 0
+    loops = "groups", "kernel_height", "kernel_width", "height", "width"
+    for _ in range(25):
+        operands = {name: r.choice([1, 2, 3]) for name in loops}
+        operands |= {n: r.randrange(scale) for n in geometry(isa.MatrixMultiply) if "step" in n}
+        operands |= {name: r.randrange(2 * scale) for name in ("pad_top", "pad_left")}
+        operands |= {name: r.randint(1, 2 * scale) for name in ("x_limit", "y_limit")}
+        multiply = isa.MatrixMultiply(**operands, depth=r.choice([1, 2, ODD.rows + 1]))
+        rows = multiply.groups * multiply.height * multiply.width
+        code += [
+            isa.ReadWeights(tiles=tiles_moved(multiply, ODD)),
+            multiply,
+            make(isa.Activate, width=rows, destination=size - 1000, type=Type.INT32),
+            make(isa.WriteHostMemory, host=shown, buffer=size - 1000, size=4 * rows * ODD.cols),
+        ]
+        shown += 4 * rows * ODD.cols
+    load = make(isa.ReadHostMemory, size=size)
+    return overlapping(r.randbytes(size), load, *code, weights=r.randbytes(54 * TILE))
+
+
+@pytest.mark.parametrize("bits", range(1, 13))
+def test_padding_begins_at_its_limits_at_every_scale(odd, bits):
+    check(odd, *ragged_edges(1 << bits))
+
+
+@cache
 def deep_windows():
     """A depthwise product whose ``depth`` has one bit set, and is more than its groups use."""
     r, code, size = random.Random(0), [make(isa.ReadHostMemory, size=100)], 2 * 4 * ODD.cols
@@ -282,22 +309,26 @@ def words_in_use():
     """The array reads one byte of a word in every cycle, so a write to the others has to wait.
 
     A chip's bank keeps that write in a register. A transfer then reads the word as soon as the
-    array is done, and must get the bytes from there. Each bank has its turns.
+    array is done, and must get the bytes from there. Meanwhile, short writes to other words
+    overtake the one that waits. Each bank has its turns.
     """
     word, size = ODD.word_bytes, 16 * ODD.buffer_banks * ODD.word_bytes
-    code = [make(isa.ReadHostMemory, size=size)]
+    r, code = random.Random(0), [make(isa.ReadHostMemory, size=2 * size)]
     for at in range(0, size, word):
+        runs = {"count": 30, "size": r.randint(1, 8), "host_step": 8, "buffer_step": word + 1}
         read, written = (at, at + 1) if at // (size // 2) else (at + word - 1, at)
         code += [
             isa.ReadWeights(),
             isa.Sync(),
             isa.MatrixMultiply(source=read, x_limit=1, width=ODD.accumulator_rows),
             isa.ReadHostMemory(host=size + at, buffer=written, size=word - 1),
+            isa.ReadHostMemory(host=at - at % 8, buffer=size + r.randrange(word), **runs),
             isa.WriteHostMemory(host=2 * size + at, buffer=at, size=word),
+            isa.WriteHostMemory(host=4 * size + at // word * 512, buffer=size, size=512),
         ]
-    code += [isa.Sync(), isa.WriteHostMemory(host=3 * size, size=size), isa.Halt()]
-    program = program_of(ODD, *add_waits(code, ODD))
-    return program, run_in_order(program, code)
+    code += [isa.Sync(), isa.WriteHostMemory(host=3 * size, size=size)]
+    data = r.randbytes(4 * size + size // word * 512)
+    return overlapping(data, *code, weights=bytes(TILE))
 
 
 def test_a_write_waits_behind_the_reads_of_its_word_and_is_seen_meanwhile(odd):

@@ -115,6 +115,12 @@ def test_every_bit_of_a_streams_tiles_and_size_counts(odd):
         longer = bytes(len(stream) + (1 << bit))
         program = with_weights(stream + longer, read(longer, 3), pops)
         assert fault(odd, program, FAST) == (Fault.DAMAGED_WEIGHTS, 0), bit
+    for bit in range(len(stream).bit_length() + 1, ODD.address_bits):
+        for from_buffer, cause in enumerate([Fault.WEIGHT_RANGE, Fault.BUFFER_RANGE]):
+            if not from_buffer or 1 << bit > ODD.buffer_bytes:
+                size = len(stream) + (1 << bit)
+                huge = isa.ReadWeights(packed=1, from_buffer=from_buffer, size=size, tiles=3)
+                assert fault(odd, with_weights(stream, huge, pops), FAST) == (cause, 0), bit
     long = uniform(0, 0xFFF)
     program = with_weights(long, read(long, 0xFFF), isa.MatrixMultiply(kernel_width=0xFFF))
     assert not fault(odd, program, FAST, cycles=50_000)

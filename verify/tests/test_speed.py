@@ -70,6 +70,12 @@ STREAMS = {
         SLOW[Unit.ACTIVATE],
         *[isa.DebugTag(waits=after(Unit.ACTIVATE))] * ODD.queue_depth,
     ],
+    "tags before a barrier": [
+        SLOW[Unit.ACTIVATE],
+        *[isa.DebugTag(waits=after(Unit.ACTIVATE))] * ODD.queue_depth,
+        isa.Sync(),
+    ]
+    * 4,
     "drains": [make(isa.Activate, width=40, type=isa.Type.INT32, use_bias=1, per_channel=1)] * 4,
     "tables": [make(isa.Activate, **FROM_BUFFER, channels=20, pool_width=9, use_table=1)] * 4,
     "softmax": [make(isa.Activate, **FROM_BUFFER, function=4, channels=100, width=2)] * 2,
@@ -77,7 +83,7 @@ STREAMS = {
 }
 """Work in which no two units meet at a bank, which the timing model follows cycle by cycle."""
 SLACK = {"tiles from both sources": 40}
-"""The exception: of the 4,500 cycles in which the fetcher keeps changing its source, it misses 38."""
+"""The exception: of 4,500 cycles in which the fetcher keeps changing its source, it misses 38."""
 
 
 @cache

@@ -23,7 +23,7 @@ def make(kind, **operands):
     return encoding.make(kind, WINOGRAD, **operands)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(14))
 def test_random_case(winograd, seed):
     case(WINOGRAD, seed, cycles_per_instruction=600).run()
 

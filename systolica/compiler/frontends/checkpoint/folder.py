@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import ml_dtypes  # noqa: F401  It teaches numpy bfloat16, in which most checkpoints come.
 import numpy as np
@@ -22,6 +22,9 @@ BODY = re.compile(r"^(model|transformer)\.")
 """Checkpoints differ in whether the names of their blocks' tensors start so."""
 BUFFERS = re.compile(r"\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
 """Older checkpoints store these, which follow from the settings."""
+LARGEST_COUNT = 10**15
+LARGEST_NUMBER = 1e30
+"""Of a real entry, or of its reciprocal. Arithmetic on any within this stays finite."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -49,23 +52,25 @@ class Settings:
         if value is None and default is None:
             raise Error(f"config.json lacks {name}")
         value = default if value is None else value
-        value = float(value) if kind is float and type(value) is int else value
-        if type(value) is not kind:
+        if type(value) is not kind and (kind, type(value)) != (float, int):
             raise Error(f"config.json: {name} must be of the type {kind.__name__}, got {value!r}")
-        return value
+        return cast(Value, value)
 
-    def count(self, name: str, default: int | None = None) -> int:
-        """An entry that is a whole number from 1 on."""
-        return int(self._positive(name, self.get(name, int, default)))
+    def count(self, name: str, default: int | None = None, most: int = LARGEST_COUNT) -> int:
+        """An entry that is a whole number from 1 to ``most``."""
+        return int(self._within(name, self.get(name, int, default), 1, most))
 
     def number(self, name: str, default: float | None = None) -> float:
         """An entry that is a real number above 0."""
-        return self._positive(name, self.get(name, float, default))
+        value = self.get(name, float, default)
+        return float(self._within(name, value, 1 / LARGEST_NUMBER, LARGEST_NUMBER))
 
     @staticmethod
-    def _positive(name: str, value: float) -> float:
-        if not 0 < value < math.inf:
+    def _within(name: str, value: float, least: float, most: float) -> float:
+        if not value > 0:
             raise Error(f"config.json: {name} must be above 0, got {value}")
+        if not least <= value <= most:
+            raise Error(f"config.json: {name} must be from {least:g} to {most:g}, got {value}")
         return value
 
 

@@ -29,6 +29,8 @@ USUAL_WINDOW = 4096
 QWEN_FULL_BLOCKS = 28
 QWEN3_DEPTH = 128
 """The defaults of ``transformers``."""
+DEEPEST_HEAD = 2**16
+"""The rotary tables are made before any tensor's shape confirms a head's depth."""
 
 
 def decoder(settings: Settings, weights: Weights) -> Decoder:
@@ -37,7 +39,8 @@ def decoder(settings: Settings, weights: Weights) -> Decoder:
     channels = settings.count("hidden_size")
     heads = settings.count("num_attention_heads")
     key_heads = settings.count("num_key_value_heads", heads)
-    depth = settings.count("head_dim", QWEN3_DEPTH if kind == "qwen3" else channels // heads)
+    usual_depth = QWEN3_DEPTH if kind == "qwen3" else channels // heads
+    depth = settings.count("head_dim", usual_depth, most=DEEPEST_HEAD)
     neurons = settings.count("intermediate_size")
     epsilon = settings.number("rms_norm_eps", 1e-6)
     function = settings.get("hidden_act", str, "silu")
