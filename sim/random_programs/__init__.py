@@ -25,6 +25,8 @@ from systolica.sim.random_programs.stretch import stretch, watch
 
 WATCHED = 0.7
 """The share of results that are copied out at once. The rest leave room for queues to fill."""
+CODE_BYTES = 64
+"""More than a random instruction's code takes on average."""
 
 
 def _python_random(rng: np.random.Generator | int) -> random.Random:
@@ -139,6 +141,15 @@ def _dump(draft: Draft) -> tuple[Slot, ...]:
     return Slot("scratch", "uint8", (SCRATCH_BYTES,), 0), buffer, accumulators
 
 
+def _has_room(draft: Draft) -> bool:
+    """Whether the host's window can hold more, besides the code and the copies at its end."""
+    config = draft.config
+    rows = len(draft.rows) * config.cols * Type.INT32.size
+    copies = config.buffer_bytes + sum(map(len, draft.arenas)) + rows
+    used = len(draft.image) + copies + CODE_BYTES * len(draft.instructions)
+    return bool(used + SCRATCH_BYTES < 2**config.address_bits)
+
+
 def _with_waiting_nops(instructions: list[Instruction], r: random.Random) -> list[Instruction]:
     dealt = [0] * len(Unit)
     result = []
@@ -157,6 +168,8 @@ def random_program(
     rng: np.random.Generator | int, config: Config, length: int, *, stretched: float = 0.0
 ) -> Program:
     """A program with no race and no fault, and about ``length`` random instructions.
+
+    It has fewer if the host's window would not hold their data.
 
     It first fills the parts of the buffer and the accumulators that it uses, and at last copies
     them to host memory, so its outputs hold all its results. ``rng`` is a generator or a seed.
@@ -181,7 +194,7 @@ def random_program(
     }
     weights = [share * r.choice([0.3, 1, 1, 2]) for share in mix.values()]
     end = len(draft.instructions) + length
-    while len(draft.instructions) < end:
+    while len(draft.instructions) < end and _has_room(draft):
         draft.begin()
         try:
             r.choices(list(mix), weights)[0](draft)

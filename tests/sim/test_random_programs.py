@@ -5,7 +5,7 @@ import pytest
 
 from systolica.isa import encoding
 from systolica.isa import instructions as isa
-from systolica.isa.config import PRESETS
+from systolica.isa.config import KIB, PRESETS, Config
 from systolica.sim.golden.model import GoldenBackend, Machine
 from systolica.sim.random_programs import random_config, random_program
 
@@ -59,3 +59,10 @@ def test_most_results_do_not_saturate():
             pixel = np.frombuffer(machine.buffer, dtype, i.channels, i.destination)
             saturated.append(np.isin(pixel, [i.minimum, i.maximum]).mean())
     assert 0.02 < np.mean(saturated) < 0.4
+
+
+def test_a_program_ends_before_it_outgrows_a_small_window():
+    config = Config(rows=4, cols=4, buffer_bytes=16 * KIB, accumulator_rows=64, address_bits=16)
+    program = random_program(0, config, 600, stretched=0.5)
+    assert 2**15 < program.memory_size < 2**16
+    assert 20 < len(program.instructions(program.steps[0])) < 600
