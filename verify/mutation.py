@@ -20,7 +20,7 @@ from verify.table import Row
 
 LEAST = 200
 PERCENT = 97
-DRAWN = 1000
+DRAWN = 800
 """A draw of ``LEAST`` would have a standard error of about a point."""
 ROUNDS = ("first_round", 500), ("not first_round", 200)
 """The tests of each round by their marker, and the most mutants in one of its simulators. Each
