@@ -53,6 +53,8 @@ def _member_docs(kind: type) -> dict[str, str]:
 
 
 def _bits(start: int, bits: int) -> str:
+    if not bits:
+        return "none"
     return str(start) if bits == 1 else f"{start}–{start + bits - 1}"
 
 

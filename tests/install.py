@@ -55,7 +55,7 @@ def install_and_run(way, folder):
     run(*profile)
 
     run(programs / "pip", "install", "--quiet", f"systolica[all] @ {url}")
-    assert run(programs / "systolica", "doctor").stdout.count("pip install") <= 1  # TFLite Micro.
+    assert "pip install" not in run(programs / "systolica", "doctor").stdout
     run(programs / "python", "-c", FLOAT_MODEL)
     run(programs / "systolica", "run", "model.onnx", "--calibration", "samples.npy", "--check")
     run(programs / "systolica", "verilog", "-o", "ip", "--config", "tiny")

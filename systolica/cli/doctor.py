@@ -16,6 +16,8 @@ EXTRAS = {
     "plot": "Charts",
     "tb": "cocotb testbenches",
     "fpga": "FPGA synthesis",
+    "litex": "LiteX SoCs",
+    "dask": "Clusters",
 }
 """The extras that users may want, and what for."""
 

@@ -26,7 +26,7 @@ def add_config(parser: argparse.ArgumentParser, default: str | None = "default")
         default=default,
         metavar="C",
         help="tiny (4x4), small (8x8), default (16x16), fast (32x16), tpu-v1 (256x256), "
-        "asic, zynq-7020, ROWSxCOLS or a TOML file",
+        "asic, zynq-7020, ulx3s-85f, ulx3s-25f, block-ram, ROWSxCOLS or a TOML file",
     )
 
 

@@ -45,7 +45,7 @@ def test_a_line_that_loses_frames_fails(doctor, line):  # noqa: F811
 
 
 @pytest.mark.parametrize(
-    "stuck, problem", [("dq3", "wrong on DQ3"), ("a7:1", "reach the same word")]
+    "stuck, problem", [("dq3", "wrong on DQ3"), ("a4:1", "reach the same word")]
 )
 def test_a_stuck_line_of_the_sdram_is_named(doctor, stuck, problem):
     status, rows = doctor(f"{URL}?stuck={stuck}")
