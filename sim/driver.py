@@ -7,7 +7,7 @@ from typing import Protocol
 from systolica.errors import Error, MachineError
 from systolica.isa import registers
 from systolica.isa.config import Config
-from systolica.isa.program import DeviceStep, Program
+from systolica.isa.program import DeviceStep, Memory, Program
 from systolica.isa.registers import Control, Counter, Fault, Register, Status
 from systolica.sim.backend import FaultError, Measurements
 from systolica.sim.settings import MAX_CYCLES
@@ -52,22 +52,24 @@ class Driver:
         self,
         program: Program,
         step: DeviceStep,
-        host_size: int,
+        memory: Memory,
         *,
         progress: Callable[[int], None] | None = None,
         cycle_limit: int = MAX_CYCLES,
     ) -> Measurements:
-        """Run code that is already in memory. After a fault or a stall, the core is reset."""
+        """Run ``step`` on a machine that has ``memory`` already. A fault or a stall resets it."""
         if program.config.hardware != self._hardware:
             raise Error("the program was compiled for another config than this machine's")
+        # Code that was linked for this run, as a language model's is, is not in the program.
+        code = memory[step.start : step.start + step.size].tobytes()
         bus = self._bus
-        bus.write32(Register.HOST_SIZE, host_size)
+        bus.write32(Register.HOST_SIZE, len(memory))
         bus.write32(Register.WEIGHT_SIZE, len(program.weights))
         bus.write32(Register.PROGRAM_START, step.start)
         bus.write32(Register.PROGRAM_SIZE, step.size)
         bus.write32(Register.CONTROL, Control.START)
         try:
-            status = self._wait(Watchdog(program, step, cycle_limit), progress)
+            status = self._wait(Watchdog(code, program.config, cycle_limit), progress)
         except MachineError:
             # A core that has stalled may never finish its reset, so nothing waits for that.
             bus.write32(Register.CONTROL, Control.RESET)

@@ -11,7 +11,7 @@ from functools import cached_property
 from systolica.errors import Error, MachineError
 from systolica.isa import encoding
 from systolica.isa import instructions as isa
-from systolica.isa.program import DeviceStep, Program
+from systolica.isa.config import Config
 from systolica.isa.registers import Counter
 
 PATIENCE = 20_000
@@ -33,11 +33,11 @@ _ARRAY_STATES = {
 
 
 class Watchdog:
-    """Watches one run of ``step``."""
+    """Watches one run of some ``machine_code``."""
 
-    def __init__(self, program: Program, step: DeviceStep, cycle_limit: int) -> None:
-        self._program = program
-        self._step = step
+    def __init__(self, machine_code: bytes, config: Config, cycle_limit: int) -> None:
+        self._machine_code = machine_code
+        self._config = config
         self._cycle_limit = cycle_limit
         self._last_progress = dict.fromkeys(Counter, 0)
         self.cycles_left = cycle_limit
@@ -72,16 +72,15 @@ class Watchdog:
     @cached_property
     def _code(self) -> list[isa.Instruction]:
         """The instructions up to the first illegal one, which the core never passes."""
-        bits = self._program.image[self._step.start :][: self._step.size]
         code: list[isa.Instruction] = []
         with contextlib.suppress(Error):
-            code.extend(encoding.decode(bits, self._program.config))
+            code.extend(encoding.decode(self._machine_code, self._config))
         return code
 
     @cached_property
     def _unseen_cycles(self) -> int:
         """A bound on the work at hand that moves no counter, because it stays on chip."""
-        config = self._program.config
+        config = self._config
         values = [0]
         for i in self._code:
             if isinstance(i, isa.Activate):

@@ -159,7 +159,7 @@ class Bench:
 
         def drive() -> Measurements:
             driver = Driver(self.registers, self.config, HOST_BASE, WEIGHT_BASE)
-            return driver.run(program, step, len(memory), cycle_limit=cycle_limit)
+            return driver.run(program, step, memory, cycle_limit=cycle_limit)
 
         try:
             measurements = await bridge(drive)()

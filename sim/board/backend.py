@@ -35,7 +35,7 @@ class OpenBoard:
         self.host.before_run(program, step, memory)
         self.driver.tracing = program.language is None  # Generating text needs only the counters.
         measured = self.driver.run(
-            program, step, len(memory), progress=options.progress, cycle_limit=options.cycle_limit
+            program, step, memory, progress=options.progress, cycle_limit=options.cycle_limit
         )
         self.host.after_run(program, memory)
         return measured

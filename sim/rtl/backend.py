@@ -91,11 +91,7 @@ class RtlBackend:
             for setting, value in values.items():
                 simulation.write32(setting, value)
             measurements = driver.run(
-                program,
-                step,
-                len(memory),
-                progress=options.progress,
-                cycle_limit=options.cycle_limit,
+                program, step, memory, progress=options.progress, cycle_limit=options.cycle_limit
             )
         except FaultError:
             simulation.save(memory)

@@ -21,6 +21,7 @@ from systolica.sim.backends import SIMULATORS, open_backend
 from systolica.sim.random_programs import random_program
 from systolica.sim.rtl.view import UNITS, write_view
 from systolica.sim.settings import Setting
+from systolica.sim.watchdog import PATIENCE
 from tests.configs import MINIMAL, TINY
 
 
@@ -110,7 +111,7 @@ def test_a_window_larger_than_memory_ends_in_a_bus_error():
         simulation, driver = backend.start()
         simulation.load(program.memory(), program.weights)
         with pytest.raises(FaultError) as caught:
-            driver.run(program, program.steps[0], host_size=10_000)
+            driver.run(program, program.steps[0], np.zeros(10_000, np.uint8))
     assert caught.value.fault is Fault.BUS_ERROR
 
 
@@ -145,6 +146,17 @@ def test_a_stall_says_who_waits_for_what():
         simulation, _ = backend.start()
         with pytest.raises(MachineError, match=r"stalled.*\(halt\).*waits for weights"):
             run(backend, program)
+
+
+def test_long_work_on_chip_is_no_stall_in_code_that_is_not_in_the_image():
+    """A language model's code is linked into host memory for each run."""
+    pool = isa.Activate(from_buffer=1, destination=64, pool_width=400, pool_height=400)
+    code = encoding.encode([pool, isa.Halt()], TINY)
+    linked = dataclasses.replace(program_of(TINY), image=code)
+    without_code = dataclasses.replace(linked, image=b"")
+    with open_backend("verilator", TINY) as backend:
+        measured = backend.run(without_code, DeviceStep(0, len(code)), linked.memory())
+    assert measured.counters[Counter.CYCLES] > 5 * PATIENCE
 
 
 def test_an_interrupted_run_leaves_no_process():

@@ -11,7 +11,7 @@ from tests.sim.test_backends import program_of
 
 def watch(*cycles):
     program = program_of(TINY, (isa.ReadWeights, {"depth": 65535, "width": 65535}))
-    watchdog = Watchdog(program, program.steps[0], MAX_CYCLES)
+    watchdog = Watchdog(program.image, TINY, MAX_CYCLES)
     for count in cycles:
         watchdog.check(dict.fromkeys(Counter, 0) | {Counter.CYCLES: count})
 
