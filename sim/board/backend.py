@@ -51,8 +51,8 @@ class BoardBackend:
         self._owner = os.getpid()
         self._connection: Connection | None = None
         self._board: OpenBoard | None = None
-        self._spoiled: weakref.ref[Memory] | None = None
-        """A memory that lacks bytes which only the board had, when the port was closed."""
+        self._spoiled = weakref.WeakValueDictionary[int, Memory]()
+        """By their ids, the memories that lack bytes which only the board had when it was lost."""
 
     def start(self) -> OpenBoard:
         """Open the port, check the board's config and memory, and stop whatever it runs."""
@@ -80,7 +80,7 @@ class BoardBackend:
 
     def _run(self, program: Program, step: DeviceStep, memory: Memory) -> Measurements:
         board = self.start()
-        if self._spoiled and self._spoiled() is memory:
+        if id(memory) in self._spoiled:
             raise MachineError(
                 f"the board on {self._url} was reset or closed, and has lost the results so far"
             )
@@ -90,7 +90,7 @@ class BoardBackend:
 
     def _forget_board(self) -> None:
         if self._board and (owner := self._board.host.incomplete_owner) is not None:
-            self._spoiled = weakref.ref(owner)
+            self._spoiled[id(owner)] = owner
         self._board = None
 
     def close(self) -> None:

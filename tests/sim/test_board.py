@@ -180,6 +180,19 @@ def test_a_board_that_loses_its_state_gives_no_wrong_result(device, line, after)
     assert len(requests) > after + 5
 
 
+def test_each_memory_whose_results_were_left_on_a_closed_board_is_refused():
+    program = assemble(".memory size=256\nwrite_host_memory host=200, size=8", BOARD.config)
+    memories = program.memory(), program.memory()
+    backend = BoardBackend(URL, BOARD.config, Options())
+    for memory in memories:
+        backend.run(program, program.steps[0], memory)
+        backend.close()
+    for memory in memories:
+        with pytest.raises(systolica.MachineError, match="has lost the results so far"):
+            backend.run(program, program.steps[0], memory)
+    backend.close()
+
+
 def test_a_fault_is_reported_and_cleared(device):
     program = assemble(SWAP, BOARD.config)
     program = dataclasses.replace(program, image=b"\xff" * len(program.image))
