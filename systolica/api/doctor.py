@@ -164,19 +164,32 @@ def _patches(size: int) -> list[int]:
 
 
 def _test_core(device: Device) -> str:
-    """Multiply random matrices, which takes every cell. Then run a network, for the other units."""
+    with device:
+        return f"{_test_array(device)}; {_test_network(device)}"
+
+
+def _test_array(device: Device) -> str:
+    """Multiply random matrices, which takes every cell."""
     config = device.config
     rng = np.random.default_rng(0)
     left = rng.integers(-128, 128, (16, 2 * config.rows), np.int8)
     right = rng.integers(-128, 128, (2 * config.rows, 2 * config.cols), np.int8)
-    program = models.compile(demo.MODEL, config)
+    wrong = device.matmul(left, right).outputs[0] != left.astype(np.int32) @ right
+    if wrong.any():
+        columns = np.unique(np.flatnonzero(wrong.any(axis=0)) % config.cols)
+        raise MachineError(f"a matrix product is wrong in the array's columns {columns}")
+    return "a matrix product is exact"
+
+
+def _test_network(device: Device) -> str:
+    """Run the demo's network, for the other units."""
+    try:
+        program = models.compile(demo.MODEL, device.config)
+    except Error:
+        return "no CNN was tried, since the config lacks a feature that the demo's needs"
     digit = np.load(demo.DIGITS)[0]
-    with device:
-        wrong = device.matmul(left, right).outputs[0] != left.astype(np.int32) @ right
-        if wrong.any():
-            columns = np.unique(np.flatnonzero(wrong.any(axis=0)) % config.cols)
-            raise MachineError(f"a matrix product is wrong in the array's columns {columns}")
-        result = device.run(program, digit)
-    if not np.array_equal(result.outputs, Device(config, "golden").run(program, digit).outputs):
+    result = device.run(program, digit)
+    expected = Device(device.config, "golden").run(program, digit)
+    if not np.array_equal(result.outputs, expected.outputs):
         raise MachineError("a small CNN gives other outputs than the golden model")
-    return f"a matrix product is exact, and so is a small CNN, in {result.cycles:,} cycles"
+    return f"so is a small CNN, in {result.cycles:,} cycles"

@@ -6,11 +6,14 @@ import socket
 
 import pytest
 
+from systolica import Device
+from systolica.api.doctor import _test_core
 from systolica.cli import main
 from systolica.isa.config import Config
 from systolica.isa.link import Operation, Space
 from systolica.isa.registers import Control, Register
 from systolica.sim.board.serial_link import Request, frame, unframe
+from tests.configs import MINIMAL
 from tests.sim.test_board import BOARD, FRAME, URL, line  # noqa: F401
 
 
@@ -73,6 +76,10 @@ def test_a_core_that_computes_wrongly_fails(doctor, line):  # noqa: F811
     status, rows = doctor(URL)
     assert status == 1
     assert rows["Core"].startswith("FAILED: a matrix product is wrong")
+
+
+def test_a_core_that_was_built_without_a_feature_is_not_at_fault():
+    assert "is exact; no CNN was tried" in _test_core(Device(MINIMAL, "golden"))
 
 
 def test_the_report_names_no_path_machine_or_user(doctor, tmp_path):
