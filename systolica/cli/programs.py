@@ -41,6 +41,7 @@ def compile_model(args: Arguments) -> None:
     from systolica import output
     from systolica.api.language import is_checkpoint
     from systolica.api.programs import is_loadable
+    from systolica.api.result import NO_VALUES
     from systolica.cli import report
     from systolica.gen.c import program as c_program
     from systolica.isa import program_file
@@ -58,6 +59,8 @@ def compile_model(args: Arguments) -> None:
         config = Config.parse("default" if args.config is None else args.config)
         _, program = opening.compile_model(args, config, memory=args.memory)
     if suffix in c_program.SUFFIXES:
+        if program.shapes_only:
+            raise Error(NO_VALUES)
         text = c_program.c_source(
             program, args.output.stem, header=suffix == ".h", with_weights=not args.weights_file
         )

@@ -83,6 +83,7 @@ def test_made_up_samples_are_not_judged_and_give_no_values(systolica):
     assert result.outputs == []
     api.save(program, "p")
     assert "no values" in systolica("run p -o y.npy", status=2).err
+    assert "no values" in systolica("compile p -o p.c", status=2).err
 
 
 def test_check_fails_for_a_real_input_that_the_program_gets_wrong(systolica):
