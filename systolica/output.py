@@ -6,9 +6,10 @@ Ctrl-C, the old file is still there.
 """
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from systolica.errors import Error
@@ -35,6 +36,8 @@ def writing(path: Path) -> Iterator[Path]:
             # Some file systems report a full disk only when asked to flush.
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
+            with suppress(OSError):  # It may be new, or on a file system without permissions.
+                shutil.copymode(target, draft)
             draft.replace(target)
     except BrokenPipeError:
         raise

@@ -69,6 +69,14 @@ def test_a_full_disk_leaves_the_old_file(systolica, line, name):
     assert set(Path().iterdir()) == before
 
 
+def test_a_private_file_stays_private_when_it_is_replaced(systolica):
+    Path("y.npy").touch(0o600)
+    systolica("run digits.tflite --backend golden -o y.npy")
+    status = Path("y.npy").stat()
+    assert status.st_size
+    assert status.st_mode & 0o777 == 0o600
+
+
 class Screen:
     """Stands in for stderr, and lets a test wait for some text."""
 
