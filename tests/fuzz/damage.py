@@ -3,6 +3,7 @@
 `SYSTOLICA_FUZZ=20 pytest tests/fuzz` tries twenty times as many inputs.
 """
 
+import contextlib
 import copy
 import os
 import random
@@ -41,6 +42,15 @@ def refusals(trials, read):
             error.add_note(f"with the seed {seed}")
             raise
     return refused / (trials * SCALE)
+
+
+@contextlib.contextmanager
+def accepted():
+    """For what follows once an input is taken. An ``Error`` there is a failure, not a refusal."""
+    try:
+        yield
+    except Error as error:
+        raise AssertionError(f"it was taken, and then: {error}") from error
 
 
 def damaged_bytes(r, data):

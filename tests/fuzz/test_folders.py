@@ -102,11 +102,17 @@ def test_every_number_of_a_checkpoints_settings_has_limits(tmp_path):
     settings = checkpoints.SETTINGS["qwen3"] | SMALL
     folder = checkpoints.write(tmp_path, settings)
     del settings["rope_scaling"]
-    for name, value in product(settings | ROPE, (10**400, 2**31, 1e-320, 1e308)):
-        (folder / "config.json").write_text(json.dumps(settings | ROPE | {name: value}))
-        with contextlib.suppress(Error), np.errstate(over="raise", invalid="raise"):
+
+    def check(change):
+        (folder / "config.json").write_text(json.dumps(settings | ROPE | change))
+        with np.errstate(over="raise", invalid="raise"):
             (logits,) = Checkpoint(folder).decoder.logits([[1, 2, 3]])
-            assert np.isfinite(logits).all(), name
+        assert np.isfinite(logits).all(), change
+
+    check({})  # If this were refused, so would all the others be.
+    for name, value in product(settings | ROPE, (10**400, 2**31, 1e-320, 1e308)):
+        with contextlib.suppress(Error):
+            check({name: value})
 
 
 def test_a_damaged_program_of_a_language_model_is_refused_or_writes(tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ from systolica.sim.random_programs.packed import random_stream
 from systolica.sim.timing import estimate
 from tests.cli.test_area import LIBRARY
 from tests.configs import ODD, TINY
-from tests.fuzz.damage import damaged_bytes, damaged_json, damaged_text, refusals
+from tests.fuzz.damage import accepted, damaged_bytes, damaged_json, damaged_text, refusals
 
 
 def named(path, read):
@@ -47,7 +47,8 @@ def test_damaged_configs_are_read_or_refused(tmp_path):
         path.write_bytes(damaged_text(r, b"\n".join(r.sample(lines, 3))))
         config = named(path, lambda: Config.parse(path))
         path.write_text(config.to_toml())
-        assert Config.parse(path) == config
+        with accepted():
+            assert Config.parse(path) == config
 
     assert 0.5 < refusals(300, read) < 1
 
@@ -64,9 +65,10 @@ def test_a_damaged_memory_is_refused_or_can_be_simulated(tmp_path):
         )
         path.write_bytes(damaged_text(r, "\n".join(["latency = 9", *lines]).encode()))
         memory = named(path, lambda: MemorySystem.parse(path, TINY))
-        values = settings.settings(TINY, settings.Options(memory=memory), 0, 0)
-        assert all(0 <= value < 2**32 for value in values.values())
-        estimate(code, TINY, memory=memory)
+        with accepted():
+            values = settings.settings(TINY, settings.Options(memory=memory), 0, 0)
+            assert all(0 <= value < 2**32 for value in values.values())
+            estimate(code, TINY, memory=memory)
 
     assert 0.5 < refusals(400, read) < 1
 
@@ -117,9 +119,10 @@ def test_damaged_code_is_refused_or_means_what_it_decodes_to():
         program = r.choice(programs)
         code = damaged_bytes(r, program.image[program.steps[0].start :])
         decoded = list(encoding.decode(code, program.config))
-        again = encoding.encode(decoded, program.config)
-        assert len(again) <= len(code)
-        assert list(encoding.decode(again, program.config)) == decoded
+        with accepted():
+            again = encoding.encode(decoded, program.config)
+            assert len(again) <= len(code)
+            assert list(encoding.decode(again, program.config)) == decoded
 
     assert 0.2 < refusals(300, read) < 0.9
 
