@@ -135,9 +135,7 @@ def write(config: Config, folder: Path) -> None:
 @cache
 def _build(config: Config) -> Path:
     def write_apart(folder: Path) -> None:
-        environment = simulators.with_this_clone()
-        toml = config.to_toml()
-        processes.run([sys.executable, "-m", __name__], environment, folder, stdin=toml)
+        processes.run_module(__name__, folder=folder, stdin=config.to_toml(), name="Amaranth")
 
     key = [Path(__file__), *source_files(package.__name__), *builds.design_key(config)]
     return simulators.build(config, write_apart, 0, verilator.FLAT_FLAGS, key)

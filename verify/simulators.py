@@ -28,11 +28,6 @@ TESTS = [
 """The tests of the whole core, in the order that finds most for least."""
 
 
-def with_this_clone() -> dict[str, str]:
-    """The environment in which Python finds ``verify`` from any folder."""
-    return {**os.environ, "PYTHONPATH": str(ROOT)}
-
-
 def build(
     config: Config,
     write: Callable[[Path], None],

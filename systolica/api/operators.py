@@ -15,6 +15,7 @@ from systolica.compiler.ir.graph import Graph, Port, Requantize
 from systolica.compiler.ir.tensor import Tensor
 from systolica.compiler.ir.windows import Window
 from systolica.compiler.lower.contraction import largest_sum, sum_type
+from systolica.compiler.lower.fixed.arithmetic import MULTIPLIER_BITS, multiplier_bits
 from systolica.errors import Error
 from systolica.isa.config import ceil_div
 from systolica.isa.instructions import Function, Rounding
@@ -28,8 +29,6 @@ Padding = str | Pair | Sequence[Sequence[int]]
 BYTES = ("int8", "uint8")
 FACTORS = (*BYTES, "int16")
 """What the array multiplies."""
-MULTIPLIER_BITS = 30
-"""A scale's precision. Rounded up to it, ``1 / count`` divides any sum of bytes exactly."""
 LARGEST_TENSOR_BYTES = 1 << 30
 SAFE_TERMS = 2**15 - 1
 """An accumulator holds the sum of this many products of any bytes."""
@@ -130,12 +129,8 @@ def _convolve(
     if scale is not None:
         # The product of a sum and the multiplier has 64 bits.
         largest = largest_sum(values, weights, weights[0].size) + largest_bias
-        requantize = _scaled(
-            scale,
-            min(MULTIPLIER_BITS, 62 - largest.bit_length())
-            if dtype == np.int64
-            else MULTIPLIER_BITS,
-        )
+        bits = multiplier_bits(largest) if dtype == np.int64 else MULTIPLIER_BITS
+        requantize = _scaled(scale, bits)
     requantize = replace(requantize, bias=offsets, exact=dtype == np.int64)
     (y, x), shape = _slide(source, weights.shape[1:3], stride, dilation, padding)
     output = builder.new(dtype if scale is None else values.dtype, (*shape, outputs))
@@ -257,7 +252,8 @@ def _scaled(scale: float, bits: int = MULTIPLIER_BITS) -> Requantize:
     """Multiply by ``scale``, rounded up to ``bits`` bits, and round halves away from zero.
 
     The hardware multiplies by an integer and shifts right. With 8 bits, 0.3 is 0.6 / 2, and 0.6 is
-    a little under 154 / 256, so the multiplier is 154 and the shift is 9.
+    a little under 154 / 256, so the multiplier is 154 and the shift is 9. Rounded up to
+    ``MULTIPLIER_BITS``, ``1 / count`` divides any sum of bytes exactly.
     """
     if not (isinstance(scale, Real) and 2.0**-MULTIPLIER_BITS <= scale < 2.0**MULTIPLIER_BITS):
         raise Error(

@@ -103,7 +103,8 @@ class HostStep:
 
     runtime: str
     """``litert`` or ``onnxruntime``, to run ``model``; or ``quantize`` or ``dequantize``; or
-    ``softmax``, whose inputs are the rows, and ``activate``'s terms, numerators and shift."""
+    ``softmax``, whose inputs are the rows, and ``activate``'s terms, numerators and shift; or
+    ``to_fixed``, ``to_float`` or ``mask``, of ``compiler/lower/fixed/conversions.py``."""
     model: bytes
     layers: tuple[int, ...]
     inputs: tuple[Slot, ...]

@@ -40,11 +40,10 @@ from systolica.compiler.transforms.channels import Access, Channels, Flags
 from systolica.isa.arithmetic import wrap
 from systolica.isa.config import Config, round_up
 from systolica.isa.instructions import CURVES, Function
-from systolica.isa.instructions.common import FACTOR_BITS
+from systolica.isa.instructions.common import ACCUMULATOR_BITS, FACTOR_BITS
 
 Integers = NDArray[np.int64]
 Prunable = Convolution | Elementwise | Pool
-SUM_BITS = 32
 
 
 def prune(kernels: list[Kernel], graph: Graph, config: Config) -> list[Kernel]:
@@ -143,10 +142,11 @@ class _Pruner:
                 if op.function == Function.MULTIPLY:
                     sums = wrap(sums, FACTOR_BITS) * wrap(values[1] + op.second_offset, FACTOR_BITS)
                 if op.function == Function.ADD:
-                    added = wrap(values[1] + op.second_offset, SUM_BITS) * op.second_multiplier
+                    second = wrap(values[1] + op.second_offset, ACCUMULATOR_BITS)
+                    added = second * op.second_multiplier
             biased = sums + (0 if op.requantize.bias is None else op.requantize.bias)
             # Sums past 32 bits wrap or widen, by the operation. Those are left to the machine.
-            known &= (biased == wrap(biased, SUM_BITS)) & (op.output.dtype != np.int64)
+            known &= (biased == wrap(biased, ACCUMULATOR_BITS)) & (op.output.dtype != np.int64)
             if known.any():
                 sums = op.requantize.apply(sums, op.output, added).astype(np.int64)
             self._of(output).write(output, known, sums)
