@@ -1,9 +1,9 @@
 import numpy as np
-from amaranth.sim import Simulator
 
 from systolica.hdl.matrix.accumulators import Accumulators
 from systolica.isa import latencies
 from systolica.isa.config import Config
+from tests.hdl.simulation import simulate
 
 CONFIG = Config(rows=256, cols=2, accumulator_rows=8)
 HIGH = 2**24
@@ -35,10 +35,7 @@ def run(updates, reads, sums):
                 assert list(ctx.get(dut.read.data)) == due.pop(cycle)
             await ctx.tick()
 
-    sim = Simulator(dut)
-    sim.add_clock(1e-8)
-    sim.add_testbench(bench)
-    sim.run()
+    simulate(dut, bench)
     assert not reads
     assert not due
     return len(stalls)

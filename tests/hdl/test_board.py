@@ -4,7 +4,6 @@ import random
 
 import pytest
 from amaranth.hdl import Module
-from amaranth.sim import Simulator
 
 from systolica.hdl.board.block_ram import BlockRam
 from systolica.hdl.board.bridge import ACCESS
@@ -12,17 +11,11 @@ from systolica.hdl.board.facts import answer_facts
 from systolica.hdl.board.uart import Receiver, Transmitter
 from systolica.isa.config import PRESETS, Config
 from systolica.isa.link import BAUD, CONFIG_WORDS, Fact, config_from_words
+from tests.hdl.simulation import simulate
 
 BURSTS = [(0, 16), (16, 1), (17, 1), (18, 2), (20, 12), (32, 1)]
 """Each one's first beat and its length. Together they cover the beats from 0."""
 BEATS = 33
-
-
-def simulate(dut, bench):
-    simulator = Simulator(dut)
-    simulator.add_clock(1e-8)
-    simulator.add_testbench(bench)
-    simulator.run()
 
 
 @pytest.mark.parametrize("stall", [0, 0.8])

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from amaranth.sim import Simulator
 
 from systolica.hdl.dma.transfers import DmaIn, DmaOut
 from systolica.hdl.lib.axi import Response
@@ -9,6 +8,7 @@ from systolica.isa.registers import Fault
 from systolica.sim.golden.model import Machine
 from tests.configs import MINIMAL, ODD
 from tests.hdl.bus_bench import Bench, gapless
+from tests.hdl.simulation import simulate
 
 HOST_SIZE = 4501
 KINDS = [ReadHostMemory, WriteHostMemory]
@@ -92,10 +92,7 @@ def test_a_refusal_has_its_index_even_from_a_memory_that_answers_at_once(culprit
                 break
         assert (ctx.get(fault.cause), ctx.get(fault.index)) == (Fault.BUS_ERROR, 100 + culprit)
 
-    simulator = Simulator(dma)
-    simulator.add_clock(1e-8)
-    simulator.add_testbench(bench)
-    simulator.run()
+    simulate(dma, bench)
 
 
 def test_latencies():

@@ -4,7 +4,6 @@ from collections import deque
 import numpy as np
 import pytest
 from amaranth.hdl import Fragment, Module, ResetInserter, Signal
-from amaranth.sim import Simulator
 
 from systolica.hdl import array
 from systolica.hdl.lib import skew
@@ -17,6 +16,7 @@ from systolica.isa.instructions import MatrixMultiply
 from systolica.isa.registers import Fault
 from systolica.sim.backend import FaultError
 from systolica.sim.golden.model import Machine
+from tests.hdl.simulation import simulate
 
 BYTES = 4096
 
@@ -109,10 +109,7 @@ class Bench:
     def simulate(self, bench):
         m = Module()
         m.submodules.unit = ResetInserter(self.reset)(self.unit)
-        sim = Simulator(m)
-        sim.add_clock(1e-8)
-        sim.add_testbench(bench)
-        sim.run()
+        simulate(m, bench)
 
     async def run(self, ctx, program, tiles, *, gaps=0.0, head_start=0, cycles=20_000):
         """Run until all is done, a fault shows or ``cycles`` are over."""

@@ -4,18 +4,11 @@ import numpy as np
 import pytest
 from amaranth.hdl import Module, Signal, signed, unsigned
 from amaranth.lib import data
-from amaranth.sim import Simulator
 
 from systolica.hdl.lib.loops import Loops
 from systolica.hdl.lib.pipeline import Queue, ShiftQueue, delay
 from systolica.hdl.lib.stage import SkidBuffer, transfers
-
-
-def simulate(design, bench):
-    sim = Simulator(design)
-    sim.add_clock(1e-8)
-    sim.add_testbench(bench)
-    sim.run()
+from tests.hdl.simulation import simulate
 
 
 def test_delay_keeps_a_struct():

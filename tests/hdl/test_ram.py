@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 from amaranth.hdl import Fragment
-from amaranth.sim import Simulator
 
 import systolica.hdl
 from systolica.hdl.core import Core
@@ -18,6 +17,7 @@ from systolica.hdl.lib.ram import SMALL_DEPTH, GuardedRam, Ram, Read
 from systolica.isa.config import PRESETS
 from systolica.sim.rtl.macros import UnkindRams
 from tests.configs import ODD
+from tests.hdl.simulation import simulate
 
 
 def test_every_memory_of_the_core_is_a_ram():
@@ -69,10 +69,7 @@ def wrong_reads(ram):
             newest = int.from_bytes(bytes(words[asked]), "little")
             wrong.append(reading and ctx.get(ram.read.data) != newest)
 
-    sim = Simulator(Fragment.get(ram, UnkindRams()))
-    sim.add_clock(1e-8)
-    sim.add_testbench(bench)
-    sim.run()
+    simulate(Fragment.get(ram, UnkindRams()), bench)
     return sum(wrong)
 
 

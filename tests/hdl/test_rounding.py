@@ -3,20 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 from amaranth.hdl import Const, Module, Signal, signed
-from amaranth.sim import Simulator
 
 from systolica.hdl.activation.reciprocal import Reciprocal
 from systolica.hdl.activation.rounding import Quotient
 from systolica.isa.arithmetic import reciprocal, round_shift
 from systolica.isa.config import Config
 from systolica.isa.instructions import Rounding
-
-
-def simulate(dut, bench):
-    sim = Simulator(dut)
-    sim.add_clock(1e-8)
-    sim.add_testbench(bench)
-    sim.run()
+from tests.hdl.simulation import simulate
 
 
 def boundaries(rng):

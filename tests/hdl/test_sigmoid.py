@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from amaranth.sim import Simulator
 
 from systolica import Device
 from systolica.compiler.ir.graph import Elementwise, Graph, Port
@@ -11,6 +10,7 @@ from systolica.isa import gemmlowp
 from systolica.isa.instructions import MAX_INTEGER_BITS, Function, Type
 from systolica.isa.program import Layer
 from tests.configs import TINY
+from tests.hdl.simulation import simulate
 from tests.hdl.test_activation import BASE, check, make, random_machine
 
 CURVES = {Function.SIGMOID: gemmlowp.logistic, Function.TANH: gemmlowp.tanh}
@@ -32,10 +32,7 @@ def test_a_value_goes_in_and_one_comes_out_every_cycle(function):
                 got[cycle - LATENCY] = ctx.get(dut.o.payload)
             await ctx.tick()
 
-    sim = Simulator(dut)
-    sim.add_clock(1e-8)
-    sim.add_testbench(bench)
-    sim.run()
+    simulate(dut, bench)
     assert got == dict(enumerate(CURVES[function](xs, 3, gemmlowp.Q15).tolist()))
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from amaranth.sim import Simulator
 
 from systolica.hdl.weights.transposer import Transposer
+from tests.hdl.simulation import simulate
 
 
 @pytest.mark.parametrize(
@@ -23,8 +23,5 @@ def test_columns_come_out_as_rows(rows, cols):
                 got.append(list(ctx.get(dut.o.payload.values).to_bytes(cols, "little")))
             await ctx.tick()
 
-    simulator = Simulator(dut)
-    simulator.add_clock(1e-8)
-    simulator.add_testbench(bench)
-    simulator.run()
+    simulate(dut, bench)
     assert got == tiles.reshape(-1, cols).tolist()

@@ -2,18 +2,11 @@ from collections import deque
 
 import numpy as np
 import pytest
-from amaranth.sim import Simulator
 
 from systolica.hdl.buffer.unified_buffer import UnifiedBuffer
 from systolica.isa import latencies
 from systolica.isa.config import Config
-
-
-def simulate(dut, bench):
-    sim = Simulator(dut)
-    sim.add_clock(1e-8)
-    sim.add_testbench(bench)
-    sim.run()
+from tests.hdl.simulation import simulate
 
 
 @pytest.mark.parametrize(
