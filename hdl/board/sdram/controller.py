@@ -185,7 +185,7 @@ class SdramController(wiring.Component):
         """
         m = Module()
         for name, signal in early.items():
-            halfway = Signal(len(signal), init=OUTPUTS[name].init, name=f"halfway_{name}")
+            halfway = Signal(len(signal), init=OUTPUTS[name].init, name=f"halfway_{name}")  # type: ignore[attr-defined]
             m.d.sync += halfway.eq(signal)
             if name == "dm":
                 with m.If(~started):
