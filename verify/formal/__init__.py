@@ -56,12 +56,18 @@ def _sby(folder: Path, task: str, **settings: object) -> str:
     return outcome[1] if outcome else "ERROR"
 
 
-def check(statement: Statement, folder: Path) -> str | None:
-    """What goes wrong in proving the assertions, or in reaching the covers."""
+def design(statement: Statement) -> str:
+    """The component with its assumptions, assertions and covers, as RTLIL."""
     proof = Proof()
     statement.describe(proof)
+    text: str = rtlil.convert(proof.m, ports=proof.inputs)
+    return text
+
+
+def check(statement: Statement, folder: Path) -> str | None:
+    """What goes wrong in proving the assertions, or in reaching the covers."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "design.il").write_text(rtlil.convert(proof.m, ports=proof.inputs))
+    (folder / "design.il").write_text(design(statement))
     if statement.cycles:
         settings = {"mode": "bmc", "depth": statement.cycles, "engine": "abc bmc3"}
     else:

@@ -61,7 +61,7 @@ def buffer(p: Proof) -> None:
     The buffer is smaller than a config allows: four banks of two words of two bytes.
     """
     sizes = {"buffer_bytes": 16, "word_bytes": 2, "host_bus_bytes": 2, "buffer_banks": 4}
-    config: Any = SimpleNamespace(**sizes, asic=False)
+    config: Any = SimpleNamespace(**sizes, asic=False, for_small_fpga=False)
     dut = p.add(UnifiedBuffer(config, prompt=2, patient=1))
     watched = p.constant(range(config.buffer_bytes))
     (patient,) = dut.patient_read
