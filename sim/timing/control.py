@@ -31,7 +31,7 @@ def _fetch(first: int, total: int, arrived: Log, used: Log, dma: DmaIn) -> Proce
         room = yield from used.at(done - CREDIT)
         asked = max(asked + 1, room + latencies.CREDIT)
         asked, arrivals = yield from dma.fetch(asked, first + done, beats)
-        arrived += [cycle + latencies.FETCH for cycle in arrivals]
+        arrived.extend(cycle + latencies.FETCH for cycle in arrivals)
 
 
 def _deal(machine: Machine, sizes: list[int], arrived: Log, used: Log) -> Process:

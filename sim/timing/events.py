@@ -5,9 +5,10 @@ wait for its next entry. It yields a cycle only where it shares something with o
 let them catch up with it.
 """
 
+from array import array
 from collections.abc import Generator, Iterable
 from heapq import heappop, heappush
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 Process: TypeAlias = Generator["int | Log", None, None]
 Waiting: TypeAlias = Generator["int | Log", None, int]
@@ -15,14 +16,19 @@ Waiting: TypeAlias = Generator["int | Log", None, int]
 LONG_AGO = -(10**9)
 
 
-class Log(list[int]):
-    """The cycles of a series of events, as far as they are known."""
+class Log(array):  # type: ignore[type-arg]
+    """The cycles of a series of events, as far as they are known. Each takes eight bytes."""
+
+    def __new__(cls, cycles: Iterable[int] = ()) -> Self:
+        """One that starts with ``cycles``."""
+        return super().__new__(cls, "q", cycles)
 
     def at(self, index: int) -> Waiting:
         """The cycle of an event, once it is known. Those before the first were long ago."""
         while len(self) <= index:
             yield self
-        return self[index] if index >= 0 else LONG_AGO
+        cycle: int = self[index] if index >= 0 else LONG_AGO
+        return cycle
 
 
 def simulate(processes: Iterable[Process]) -> None:

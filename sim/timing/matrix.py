@@ -45,7 +45,7 @@ class Array:
         self._banks = machine.banks
         self._shapes = Shapes(_vectors, lambda pattern: pattern[0].size)
         self._placed = Shapes(self._place, lambda masks: masks[0].size)
-        self._switches: list[int] = []
+        self._switches = Log()
         """The cycle of each tile's first vector."""
         self._switched = Log([0])
         """How many tiles have been switched to, at the start and after each instruction."""

@@ -10,9 +10,10 @@ full FIFO comes to delay later bursts.
 """
 
 import math
+from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -66,7 +67,7 @@ class _Reader:
         self.holds: deque[tuple[int, int]] = deque()
         """Beats that are still to be used, each with the earliest cycle for that."""
         self._ends = Log()
-        self._arrivals: list[float] = []
+        self._arrivals = array("d")
         """Of each burst, the number of the beat after it, and when that beat would arrive."""
         self._burst = -1
         self._next = 0
@@ -232,9 +233,10 @@ class Fetcher:
         latency, beats_ahead = _way_from_memory(i, config)
         start = beat = self._beats
         free = self._after_last_tile(i)
+        decoded = i.needs_decoder
         for size, cycles in _shares(i, bytes_read(i, config) // config.weight_bus_bytes, config):
             opens = free
-            if i.needs_decoder:
+            if decoded:
                 first_bytes = yield from reader.use(min(beat + FIRST_CHUNKS - 1, start + size - 1))
                 opens = max(opens, first_bytes + latency - 1)
             held_beat = beat + beats_ahead
@@ -355,14 +357,20 @@ def _way_from_memory(i: isa.ReadWeights, config: Config) -> tuple[int, int]:
     return latency + 1, (waiting + 2) * load_beats - 1
 
 
-def _shares(i: isa.ReadWeights, reads: int, config: Config) -> Iterator[tuple[int, int]]:
+def _shares(i: isa.ReadWeights, reads: int, config: Config) -> list[tuple[int, int]]:
     """For each tile: how many of the ``reads`` it takes to reach its end, and the fetcher's cycles.
 
     The model does not see the bytes, so tiles that vary in size each count as their mean.
     """
-    each = format_of(i).tile_cycles(i, config)
-    for tile in range(i.tiles):
-        yield ceil_div((tile + 1) * reads, i.tiles), int((tile + 1) * each) - int(tile * each)
+    return _even_shares(i.tiles, reads, format_of(i).tile_cycles(i, config))
+
+
+@lru_cache(maxsize=64)
+def _even_shares(tiles: int, reads: int, each: float) -> list[tuple[int, int]]:
+    return [
+        (ceil_div((tile + 1) * reads, tiles), int((tile + 1) * each) - int(tile * each))
+        for tile in range(tiles)
+    ]
 
 
 def _chunks(i: isa.ReadWeights, config: Config) -> Integers:
