@@ -23,8 +23,8 @@ class QuantizableModel(Model):
         self.path = path
         self._shapes_only = shapes_only
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._graphs: dict[bool, Graph] = {}
-        """Of a float model, with and without 16-bit operands. Quantising is too slow to repeat."""
+        self._graphs: dict[tuple[bool, int], Graph] = {}
+        """Of a float model, by what a config means to the quantiser, which is slow to repeat."""
 
     def fix_sizes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self._shapes.update(shapes)
@@ -37,9 +37,18 @@ class QuantizableModel(Model):
                 if self.calibration:
                     graph.notes.insert(0, UNUSED_SAMPLES)
                 return graph
-            if self.wide_operands not in self._graphs:
-                self._graphs[self.wide_operands] = self._quantized()
-        return self._graphs[self.wide_operands]
+            machine = self.wide_operands, self._largest_block_scale()
+            if machine not in self._graphs:
+                self._graphs[machine] = self._quantized()
+        return self._graphs[machine]
+
+    def _largest_block_scale(self) -> int:
+        """Of 4-bit weights. Without a config, it suits any."""
+        from systolica.compiler.lower.fixed import rounding
+
+        if self.config and self.weight_bits == 4:
+            return rounding.largest_block_scale_for(self.config)
+        return rounding.BYTE_BLOCK_SCALE
 
     @abstractmethod
     def _imported(self, expose: bool) -> Graph:
@@ -55,10 +64,6 @@ class QuantizableModel(Model):
         ``read`` is the format's front end, and takes one call of the model as a specimen. With
         ``shapes_only`` and no calibration, a made-up sample stands in, and nothing is widened.
         """
-        from systolica.compiler.lower.fixed.rounding import (
-            BYTE_BLOCK_SCALE,
-            largest_block_scale_for,
-        )
         from systolica.compiler.quantize import quantize
 
         made_up = self.calibration is None
@@ -77,9 +82,7 @@ class QuantizableModel(Model):
             calls,
             self.precision,
             weight_bits=self.weight_bits,
-            largest_block_scale=largest_block_scale_for(self.config)
-            if self.config
-            else BYTE_BLOCK_SCALE,
+            largest_block_scale=self._largest_block_scale(),
             wide_operands=self.wide_operands,
             made_up=made_up,
         )

@@ -130,12 +130,11 @@ class Choices:
                 options.insert(0, (narrow, rounding))
                 self._trials.append(partial(_try_grid, node, unit, narrow.grid, rounding))
             layers = [r.reader.layer for r in readings[unit] if isinstance(r.reader, Node)]
-            make = (
-                partial(_array_options, narrow=self._narrow)
-                if unit == Unit.ARRAY
-                else _lane_options
-            )
-            made = make(node, readings[unit], options, len(units))
+            if unit == Unit.ARRAY:
+                make = partial(_array_options, narrow=self._narrow)
+            else:
+                make = partial(_lane_options, units=len(units))
+            made = make(node, readings[unit], options)
             if np.ndim(wide.grid.scale) and any(_centres(r.reader) for r in readings[unit]):
                 plain = self._best(node, served, Need.ONE_SCALE, 16)
                 made = _norm_options(node, plain, wide)
@@ -243,7 +242,6 @@ def _array_options(
     node: Node,
     readings: list[Reading],
     grids: list[tuple[Candidate, Loss]],
-    units: int,
     narrow: Collection[Node],
 ) -> list[Option]:
     readers = [each.reader for each in readings if isinstance(each.reader, Node)]

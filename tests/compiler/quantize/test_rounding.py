@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import systolica
+from systolica.api.models import open_model
 from systolica.compiler.ir.graph import Convolution
 from systolica.compiler.lower.fixed.rounding import Compensation, keep_codes, round_weights
 from systolica.compiler.real.codes import BLOCK, find_codes
@@ -159,3 +160,18 @@ def test_4_bit_weights_take_little_more_than_4_bits(tmp_path, from_file):
         y = dense(d, x, 1024, 128)
     program = check(d, y, within=0.16, weight_bits=8 if from_file else 4)
     assert 4 < 8 * weight_bytes(program) / (1024 * 128) < 4.6
+
+
+def test_4_bit_weights_suit_each_config_whichever_came_first(tmp_path):
+    d = Draft(tmp_path)
+    path = d.save(network(d))
+    calibration = d.floats(16, *d.samples[0].shape)
+
+    def weights_for(*configs):
+        model = open_model(path, calibration=calibration)
+        model.weight_bits = 4
+        programs = [model.compile(config, tolerance=1) for config in configs]
+        return bytes(programs[-1].weights)
+
+    bytes_only = systolica.Config(weight_zero_point=False)
+    assert weights_for(systolica.Config(), bytes_only) == weights_for(bytes_only)
