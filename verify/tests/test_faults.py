@@ -22,6 +22,7 @@ from verify.tests.test_control import SLOW, relay
 
 def test_every_fault_has_its_index_however_late(odd):
     r, beyond = random.Random(0), 3 * 4096
+    low_bits = 0b010101, 0b101010, 0, 0b111111
     tail = isa.MatrixMultiply(), isa.Halt()
     endings = [
         *((cause, [culprit, *tail], {}) for cause, culprit in FAULTS.values()),
@@ -32,8 +33,9 @@ def test_every_fault_has_its_index_however_late(odd):
         (Fault.BUS_ERROR, [isa.ReadWeights(address=2 * TILE)], {Setting.WEIGHT_SIZE: 2 * TILE}),
     ]
     for cause, ending, settings in endings:
-        for first in FIRST_INDICES[1:]:
-            code = [*relay(r.randrange(3)), *[isa.Nop()] * r.randrange(INDEX_STEP), *PROLOGUE]
+        for first, low in zip(FIRST_INDICES[1:], low_bits, strict=True):
+            code = [*relay(r.randrange(3))]
+            code += [*[isa.Nop()] * ((low - len(code) - len(PROLOGUE)) % INDEX_STEP), *PROLOGUE]
             program = program_of(ODD, *code, *ending)
             found = fault(odd, program, {**FAST, **settings, FIRST_INDEX: first})
             assert found == (cause, len(code)), ending

@@ -145,6 +145,23 @@ def test_each_vector_of_an_activate_may_end_with_the_buffer(odd):
                 assert fault(odd, alone(i), FAST) == expected, i
 
 
+def test_a_vector_of_any_depth_may_end_with_the_buffer(odd):
+    for depth in range(1, ODD.rows + 1):
+        for beyond in range(depth):
+            source = ODD.buffer_bytes - depth + beyond
+            i = isa.MatrixMultiply(source=source, depth=depth, x_limit=depth)
+            assert fault(odd, alone(i), FAST) == ((Fault.BUFFER_RANGE, 1) if beyond else None), i
+
+
+@pytest.mark.parametrize("name", ["table", "second"])
+def test_each_bit_counts_in_the_limit_of_a_softmaxs_tables(odd, name):
+    last = ODD.buffer_bytes - 4 * 256  # Each table has a word for every byte.
+    for beyond in 0, *(1 << bit for bit in range(10)):
+        i = isa.Activate(function=Function.SOFTMAX, from_buffer=1, **{name: last + beyond})
+        i = dataclasses.replace(i, destination=5000)
+        assert fault(odd, alone(i), FAST) == ((Fault.BUFFER_RANGE, 1) if beyond else None), i
+
+
 @cache
 def encoding_cases():
     """Each operand at the ends of its legal values and of its bits, and each mode with each."""
