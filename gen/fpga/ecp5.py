@@ -15,6 +15,14 @@ from systolica.hdl.lib.ram import NO_COLLISIONS
 from systolica.isa.config import Config
 
 NAME = "systolica"
+MAPPING = "&scorr; &sweep; &dc2; &dch -f -r; &if -W 700 -t; &mfs"
+"""How ABC turns gates into LUTs: Yosys's own steps, with two options of the mapper ``&if``.
+
+Left to itself, the mapper saves LUTs by letting every path grow as long as the longest. It knows
+neither that block RAM answers late nor which wires will be long, so some of those paths then set
+the clock. With ``-t``, each path stays as short as it can be, for about a tenth more LUTs. ``-W`` is
+the picoseconds of a wire between two LUTs, as nextpnr routes them on a full chip.
+"""
 SYNTHESIS = {
     "script_after_read": f"""
 proc
@@ -22,11 +30,12 @@ memory_collect
 setparam -set RD_COLLISION_X_MASK 1'b1 t:$mem_v2 a:{NO_COLLISIONS} %i r:RD_CLK_ENABLE=1'1 %i
 synth_ecp5 -top {NAME} -run :map_gates
 techmap t:$alu r:Y_WIDTH<8 %i
+scratchpad -set abc9.script "+{MAPPING}"
 """,
     "synth_opts": "-nowidelut -run map_gates:check",
     "script_after_synth": "stat; check -noinit; blackbox =A:whitebox",
 }
-"""Yosys's own recipe, with four changes. Memories may say that a collision does not matter. Short
+"""Yosys's own recipe, with four more changes. Memories may say that a collision does not matter. Short
 adders become LUTs, which merge with the logic around them as a carry chain cannot. No LUT has more
 than four inputs, since wider ones make a rotator up to four times as large. And cells keep their
 numbers, since naming them takes minutes."""
