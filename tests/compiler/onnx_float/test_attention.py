@@ -95,6 +95,18 @@ def test_a_guard_against_nan_stays_only_where_a_row_can_be_empty(fill, products)
     assert "View" not in found
 
 
+@pytest.mark.parametrize("keep", [KEEP, 0 * KEEP])
+def test_a_guard_against_nan_for_one_sequence_is_on_chip_too(keep):
+    s = Sketch()
+
+    def shares(scores):
+        raw = s.Softmax(s.Add(scores, s.Where(flags(s, bool, keep[:1]), 0.0, -np.inf)))
+        return s.Where(s.IsNaN(raw), 0.0, raw)
+
+    found = kinds(s.check(layer(s, s.data(BATCH, TOKENS, WIDTH), shares)))
+    assert (found.count("Attention"), found.count("Multiply")) == (1, 1)
+
+
 def test_grouped_queries_read_the_keys_once():
     def repeated(s, x):
         copies = s.Expand(s.Unsqueeze(heads(s, x, 2), [2]), [BATCH, 2, 2, TOKENS, DEPTH])

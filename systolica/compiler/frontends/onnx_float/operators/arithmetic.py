@@ -94,7 +94,8 @@ def where(call: Call) -> Node:
 def _flags(call: Call, inverted: bool = False) -> Node:
     """The condition of a ``Where`` as ones and zeros."""
     trace = call.trace
-    condition = masks.empty_rows(call, call.name(0)) or call.name(0)
+    guard = masks.empty_rows(call, call.name(0))
+    condition = guard or call.name(0)
     # ``Where(x > 0, x, ...)`` spells a function of one value, and needs no trip to the host.
     if comparison := trace.producer(condition, *COMPARISONS):
         x, bound = comparison.inputs
@@ -105,7 +106,9 @@ def _flags(call: Call, inverted: bool = False) -> Node:
                 call.tensors.node(x), lambda x: (compare(x, number) != inverted).astype(x.dtype)
             )
     # The samples may all set a switch one way. The other side's range would then be zero.
-    if condition not in trace.constants and math.prod(trace.shapes[condition]) == 1:
+    # A guard against NaN has no such side: any sample that is of use passes through it.
+    is_switch = condition not in trace.constants and math.prod(trace.shapes[condition]) == 1
+    if is_switch and not guard:
         raise UnsupportedError("it switches between whole tensors")
     if inverted:
         condition = call.emit("Not", condition)
