@@ -24,7 +24,7 @@ from systolica.isa.config import Config
 from systolica.isa.link import BAUD
 
 CLOCK_RANGE_MHZ = 25, 400
-"""Any slower, and a whole number of cycles may be too far from a bit of the serial line."""
+"""At the slowest, a bit of the serial line lasts eight cycles, and is sampled near its middle."""
 PLLS: dict[str, type[Pll]] = {"ecp5": Ecp5Pll, "series7": Series7Pll}
 
 

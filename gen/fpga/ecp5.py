@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from systolica import output
 from systolica.errors import MachineError
-from systolica.gen.fpga.boards import Board, Use
+from systolica.gen.fpga.boards import SDRAM_RANGE_MHZ, Board, Use
 from systolica.gen.fpga.floorplan import pin_multipliers
 from systolica.gen.fpga.tools import run_tool
 from systolica.hdl.lib.ram import NO_COLLISIONS
@@ -151,7 +151,8 @@ class Flow:
         what = "the design" if worst is best.core else f"the clock {worst.name}"
         cure = f"--clock {int(worst.achieved_mhz)} or " if worst is best.core else ""
         if self._board.sdram_mhz and worst is not best.core:
-            cure = f"--sdram-clock {int(self._board.sdram_mhz * (1 - worst.shortfall))} or "
+            slower = int(self._board.sdram_mhz * (1 - worst.shortfall))
+            cure = f"--sdram-clock {slower} or " if slower >= min(SDRAM_RANGE_MHZ) else ""
         raise MachineError(
             f"timing is not met: {what} reaches {worst.achieved_mhz:.1f} MHz of "
             f"{worst.wanted_mhz:g}, so there is no bitstream. Try {cure}--seed {seed + 1}; "
@@ -169,14 +170,17 @@ class Flow:
         # nextpnr works out each clock from its PLL, and names it after any of its net's names.
         core_mhz = self._board.clock_mhz
         clocks = [Clock(name, c["constraint"], c["achieved"]) for name, c in report["fmax"].items()]
-        core, *others = sorted(clocks, key=lambda clock: abs(clock.wanted_mhz - core_mhz))
+        # If another has the core's frequency, the slower of the two counts as the core's.
+        core, *others = sorted(
+            clocks, key=lambda clock: (round(abs(clock.wanted_mhz - core_mhz), 1), -clock.shortfall)
+        )
         if self._board.sdram_mhz:
-            others += self._between_sdram_clocks(report, others)
+            others += self._between_sdram_clocks(report, clocks)
         cells = report["utilization"]
         use = {name: (cells[c]["used"], cells[c]["available"]) for c, name in RESOURCES.items()}
         return Routed(seed, core._replace(wanted_mhz=core_mhz), others, use)
 
-    def _between_sdram_clocks(self, report: Any, others: list[Clock]) -> list[Clock]:
+    def _between_sdram_clocks(self, report: Any, clocks: list[Clock]) -> list[Clock]:
         """The paths between the SDRAM's controller and its pins, as the clocks that they allow.
 
         nextpnr takes all clocks as unrelated, and only reports the longest path from each to each.
@@ -186,14 +190,16 @@ class Flow:
         chip_mhz = self._board.sdram_mhz
         # A clock's name is any of its net's, so the two are known by their frequencies.
         rates = {
-            f"posedge {clock.name}": round(2 * clock.wanted_mhz / chip_mhz) for clock in others
+            f"posedge {clock.name}": round(2 * clock.wanted_mhz / chip_mhz) for clock in clocks
         }
-        clocks = []
+        found = []
         for path in report["critical_paths"]:
             if {rates.get(path["from"]), rates.get(path["to"])} == {1, 2}:
                 allowed_mhz = 1000 / (sum(step["delay"] for step in path["path"]) + SKEW_NS)
-                clocks.append(Clock("of the SDRAM's pins", chip_mhz, allowed_mhz))
-        return clocks
+                found.append(Clock("of the SDRAM's pins", chip_mhz, allowed_mhz))
+        if not found:
+            raise MachineError(f"nextpnr has timed no path to the SDRAM's pins: see {self._log}")
+        return found
 
     def write_bitstream(self) -> Path:
         """The bitstream of the last run."""

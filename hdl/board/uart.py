@@ -1,6 +1,6 @@
 """Bytes on a serial line: a start bit, eight data bits from the lowest, and a stop bit.
 
-A bit is seldom a whole number of cycles: at 80 MHz and 3 Mbaud it is 26.67. To round that would
+A bit is seldom a whole number of cycles: at 65 MHz and 3 Mbaud it is 21.67. To round that would
 add up over a byte, the more so the slower the clock. So an accumulator gains a cycle's share of a
 bit in each cycle, and a bit is over when it overflows. Bits then last 27, 26, 27, 27, 26... cycles.
 """

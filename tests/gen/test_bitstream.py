@@ -1,5 +1,6 @@
 """The steps of ``systolica build`` for an ECP5, with scripts in the tools' place."""
 
+import dataclasses
 import json
 
 import pytest
@@ -18,20 +19,20 @@ def yosys(*cells):
     return f"test -s systolica.ys && echo '{netlist}' > systolica.json"
 
 
-def nextpnr(*core_by_seed, memory=150, crossing=3):
+def nextpnr(*core_by_seed, memory=150, crossing=3, clock=CLOCK, half="half"):
     """It notes its options. With the seeds from 1, the core has these shares of its clock."""
     script = 'echo "$@" >> options\n'
     for seed, share in enumerate(core_by_seed, 1):
         report = {
             "utilization": {cell: {"used": 1, "available": 2} for cell in ecp5.RESOURCES},
             "critical_paths": [
-                {"from": "posedge half", "to": "posedge sdram", "path": [{"delay": crossing}]},
-                {"from": "posedge core", "to": "posedge sdram", "path": [{"delay": 20}]},
+                {"from": f"posedge {half}", "to": "posedge sdram", "path": [{"delay": crossing}]},
+                {"from": "posedge core", "to": "posedge half", "path": [{"delay": 20}]},
             ],
             "fmax": {
                 "sdram": {"constraint": 142.5, "achieved": memory},
                 "half": {"constraint": 71.25, "achieved": 80},
-                "core": {"constraint": CLOCK, "achieved": CLOCK * share},
+                "core": {"constraint": clock, "achieved": clock * share},
             },
         }
         script += (
@@ -45,12 +46,12 @@ SCRIPTS = {"YOSYS": yosys("LUT4"), "NEXTPNR_ECP5": nextpnr(1.1), "ECPPACK": 'pri
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    def run(**scripts):
+    def run(board=BOARDS["ulx3s-25f"], **scripts):
         for variable, text in (SCRIPTS | scripts).items():
             (tmp_path / variable).write_text(f"#!/bin/sh\n{text}\n")
             (tmp_path / variable).chmod(0o755)
             monkeypatch.setenv(variable, str(tmp_path / variable))
-        return bitstream.build(BOARDS["ulx3s-25f"], MINIMAL, tmp_path / "a folder", print)
+        return bitstream.build(board, MINIMAL, tmp_path / "a folder", print)
 
     return run
 
@@ -89,6 +90,22 @@ def test_every_clock_must_meet_timing(build):
         build(NEXTPNR_ECP5=nextpnr(1.1, memory=120))
     with pytest.raises(MachineError, match=r"SDRAM's pins reaches 125.0 MHz .* --sdram-clock 125"):
         build(NEXTPNR_ECP5=nextpnr(1.1, crossing=7.5))
+
+
+def test_the_sdrams_pins_are_timed_when_the_core_has_its_controllers_clock(build):
+    board = dataclasses.replace(BOARDS["ulx3s-25f"], clock_mhz=71.25)
+    with pytest.raises(MachineError, match="SDRAM's pins"):
+        build(board, NEXTPNR_ECP5=nextpnr(1.2, crossing=7.5, clock=71.25))
+
+
+def test_a_report_without_the_sdrams_paths_does_not_pass(build):
+    with pytest.raises(MachineError, match="timed no path"):
+        build(NEXTPNR_ECP5=nextpnr(1.1, half="another"))
+
+
+def test_no_clock_is_advised_that_the_sdram_cannot_have(build):
+    with pytest.raises(MachineError, match="Try --seed 2;"):
+        build(NEXTPNR_ECP5=nextpnr(1.1, memory=90))
 
 
 def test_a_netlist_that_is_too_large_is_not_placed(build, tmp_path):
