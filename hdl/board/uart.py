@@ -2,7 +2,7 @@
 
 A bit is seldom a whole number of cycles: at 65 MHz and 3 Mbaud it is 21.67. To round that would
 add up over a byte, the more so the slower the clock. So an accumulator gains a cycle's share of a
-bit in each cycle, and a bit is over when it overflows. Bits then last 27, 26, 27, 27, 26... cycles.
+bit in each cycle, and a bit is over when it overflows. Bits then last 22, 21, 22, 22, 21... cycles.
 """
 
 from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value
