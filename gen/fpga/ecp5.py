@@ -20,8 +20,8 @@ MAPPING = "&scorr; &sweep; &dc2; &dch -f -r; &if -W 700 -t; &mfs"
 
 Left to itself, the mapper saves LUTs by letting every path grow as long as the longest. It knows
 neither that block RAM answers late nor which wires will be long, so some of those paths then set
-the clock. With ``-t``, each path stays as short as it can be, for about a tenth more LUTs. ``-W`` is
-the picoseconds of a wire between two LUTs, as nextpnr routes them on a full chip.
+the clock. With ``-t``, each path stays as short as it can be, for about a tenth more LUTs. ``-W``
+is the picoseconds of a wire between two LUTs, as nextpnr routes them on a full chip.
 """
 SYNTHESIS = {
     "script_after_read": f"""
@@ -35,10 +35,10 @@ scratchpad -set abc9.script "+{MAPPING}"
     "synth_opts": "-nowidelut -run map_gates:check",
     "script_after_synth": "stat; check -noinit; blackbox =A:whitebox",
 }
-"""Yosys's own recipe, with four more changes. Memories may say that a collision does not matter. Short
-adders become LUTs, which merge with the logic around them as a carry chain cannot. No LUT has more
-than four inputs, since wider ones make a rotator up to four times as large. And cells keep their
-numbers, since naming them takes minutes."""
+"""Yosys's own recipe, with that mapping and four more changes. Memories may say that a collision
+does not matter. Short adders become LUTs, which merge with the logic around them as a carry chain
+cannot. No LUT has more than four inputs, since wider ones make a rotator up to four times as large.
+And cells keep their numbers, since naming them takes minutes."""
 
 # Sixteen words of four bits take four LUTs, and the write port takes the places of two more.
 MEMORY_LUTS = {"TRELLIS_DPR16X4": 6}
