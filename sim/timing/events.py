@@ -8,7 +8,7 @@ let them catch up with it.
 from array import array
 from collections.abc import Generator, Iterable
 from heapq import heappop, heappush
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, cast
 
 Process: TypeAlias = Generator["int | Log", None, None]
 Waiting: TypeAlias = Generator["int | Log", None, int]
@@ -21,7 +21,7 @@ class Log(array):  # type: ignore[type-arg]
 
     def __new__(cls, cycles: Iterable[int] = ()) -> Self:
         """One that starts with ``cycles``."""
-        return super().__new__(cls, "q", cycles)
+        return cast(Self, super().__new__(cls, "q", cycles))
 
     def at(self, index: int) -> Waiting:
         """The cycle of an event, once it is known. Those before the first were long ago."""

@@ -38,13 +38,13 @@ class Queue:
         """When an instruction has been dealt, is first in the queue, and has its waits over."""
         while len(self.dealt) <= number:
             yield self.dealt
-        cycle = self.dealt[number] + latencies.DEAL
+        cycle: int = self.dealt[number] + latencies.DEAL
         for log, index in self.needs[number]:
             while len(log) <= index:
                 yield log
             if log[index] + latencies.WAIT > cycle:
                 cycle = log[index] + latencies.WAIT
-        first = self.taken[-1] + 1 + self.lag if number else cycle
+        first: int = self.taken[-1] + 1 + self.lag if number else cycle
         return first if first > cycle else cycle
 
 
