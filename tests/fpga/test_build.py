@@ -5,32 +5,11 @@ import json
 from pathlib import Path
 
 import pytest
-from amaranth.hdl import Cat, Module, Signal
-from amaranth.lib import wiring
 
 from systolica.cli import main
 from systolica.gen.fpga.boards import BOARDS
 from systolica.hdl.board import design
-from systolica.hdl.core import Core
-
-
-class Scrambler(wiring.Component):
-    """Has the core's ports, and keeps synthesis from removing what they connect to."""
-
-    def __init__(self, config):
-        super().__init__(Core(config).signature)
-
-    def elaborate(self, platform):
-        m, ports = Module(), list(self.signature.flatten(self))
-        inputs, outputs = (
-            Cat(value for _, member, value in ports if member.flow == flow)
-            for flow in (wiring.In, wiring.Out)
-        )
-        state = Signal(len(outputs))
-        m.d.sync += state.eq(state.rotate_left(1) ^ inputs)
-        m.d.comb += outputs.eq(state)
-        return m
-
+from tests.gen.scrambler import Scrambler
 
 pytestmark = pytest.mark.filterwarnings("ignore::amaranth.hdl.UnusedElaboratable")
 

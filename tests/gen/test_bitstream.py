@@ -8,7 +8,11 @@ import pytest
 from systolica.errors import Error, MachineError
 from systolica.gen.fpga import bitstream, ecp5
 from systolica.gen.fpga.boards import BOARDS
+from systolica.hdl.board import design
 from tests.configs import MINIMAL
+from tests.gen.scrambler import Scrambler
+
+pytestmark = pytest.mark.filterwarnings("ignore::amaranth.hdl.UnusedElaboratable")
 
 CLOCK = BOARDS["ulx3s-25f"].clock_mhz
 
@@ -46,6 +50,8 @@ SCRIPTS = {"YOSYS": yosys("LUT4"), "NEXTPNR_ECP5": nextpnr(1.1), "ECPPACK": 'pri
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
+    monkeypatch.setattr(design, "Core", Scrambler)
+
     def run(board=BOARDS["ulx3s-25f"], **scripts):
         for variable, text in (SCRIPTS | scripts).items():
             (tmp_path / variable).write_text(f"#!/bin/sh\n{text}\n")

@@ -6,7 +6,7 @@ from systolica.compiler import cost
 from systolica.errors import Error
 from systolica.isa import instructions as isa
 from systolica.isa.config import PRESETS, Config
-from systolica.isa.memory import MEMORIES, Dram, MemorySystem
+from systolica.isa.memory import MEMORIES, ULX3S_CLOCKS_MHZ, ULX3S_SDRAM_MHZ, Dram, MemorySystem
 
 CONFIG = Config()
 
@@ -74,7 +74,9 @@ def test_an_unknown_memory_lists_the_presets(spec):
 
 def test_costs_follow_the_memory():
     tile = {name: cost.tile_cycles(CONFIG, memory=memory) for name, memory in MEMORIES.items()}
-    assert 256 / 3.6 < tile.pop("ulx3s-85f") < 90 and tile.pop("ulx3s-25f") < 90
+    for board, mhz in ULX3S_CLOCKS_MHZ.items():
+        at_the_peak = 256 / (2 * ULX3S_SDRAM_MHZ) * mhz
+        assert at_the_peak < tile.pop(board) < 1.1 * at_the_peak
     assert tile == {"ideal": 16, "shared": 32, "ddr": 20, "sdram": 147}
     assert cost.tile_cycles(CONFIG) == tile["ideal"]
     long = isa.WriteHostMemory(size=16 * 800)
