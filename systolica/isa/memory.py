@@ -183,7 +183,7 @@ class MemorySystem:
 MemorySpec: TypeAlias = MemorySystem | str | Path | None
 """What :meth:`MemorySystem.parse` takes."""
 
-ULX3S_CLOCKS_MHZ = {"ulx3s-85f": 65, "ulx3s-25f": 65}
+ULX3S_CLOCKS_MHZ = {"ulx3s-85f": 55, "ulx3s-25f": 65}
 """The core's clock on each board that has an SDRAM."""
 ULX3S_SDRAM_MHZ = 142.5
 """The chip may run at 143 MHz, and a PLL comes this near."""
