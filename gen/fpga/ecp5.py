@@ -1,6 +1,7 @@
 """The open flow for an ECP5: Yosys synthesises, nextpnr places and routes, ecppack writes."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -190,7 +191,10 @@ class Flow:
         chip_mhz = self._board.sdram_mhz
         # A clock's name is any of its net's, so the two are known by their frequencies.
         rates = {
-            f"posedge {clock.name}": round(2 * clock.wanted_mhz / chip_mhz) for clock in clocks
+            f"posedge {clock.name}": rate
+            for clock in clocks
+            for rate in (1, 2)
+            if math.isclose(clock.wanted_mhz, rate * chip_mhz / 2, rel_tol=1e-3)
         }
         found = []
         for path in report["critical_paths"]:

@@ -26,12 +26,14 @@ def yosys(*cells):
 def nextpnr(*core_by_seed, memory=150, crossing=3, clock=CLOCK, half="half"):
     """It notes its options. With the seeds from 1, the core has these shares of its clock."""
     script = 'echo "$@" >> options\n'
+    # At the controller's frequency, a path from the core to the pins could not be told from its.
+    unrelated = ["posedge half"] if clock == 71.25 else ["posedge half", "posedge sdram"]
     for seed, share in enumerate(core_by_seed, 1):
         report = {
             "utilization": {cell: {"used": 1, "available": 2} for cell in ecp5.RESOURCES},
             "critical_paths": [
                 {"from": f"posedge {half}", "to": "posedge sdram", "path": [{"delay": crossing}]},
-                {"from": "posedge core", "to": "posedge half", "path": [{"delay": 20}]},
+                *({"from": "posedge core", "to": to, "path": [{"delay": 20}]} for to in unrelated),
             ],
             "fmax": {
                 "sdram": {"constraint": 142.5, "achieved": memory},
@@ -100,8 +102,13 @@ def test_every_clock_must_meet_timing(build):
 
 def test_the_sdrams_pins_are_timed_when_the_core_has_its_controllers_clock(build):
     board = dataclasses.replace(BOARDS["ulx3s-25f"], clock_mhz=71.25)
-    with pytest.raises(MachineError, match="SDRAM's pins"):
+    with pytest.raises(MachineError, match=r"SDRAM's pins reaches 125.0 MHz"):
         build(board, NEXTPNR_ECP5=nextpnr(1.2, crossing=7.5, clock=71.25))
+
+
+def test_a_quick_core_is_not_taken_for_the_sdrams_pins(build):
+    board = dataclasses.replace(BOARDS["ulx3s-25f"], clock_mhz=125)
+    assert build(board, NEXTPNR_ECP5=nextpnr(1.1, clock=125)).bitstream.exists()
 
 
 def test_a_report_without_the_sdrams_paths_does_not_pass(build):
