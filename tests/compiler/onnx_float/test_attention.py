@@ -82,28 +82,27 @@ def test_layers_share_a_mask_which_has_no_repeats():
     assert [n.shape for n in s.check(x).nodes() if isinstance(n, Host)] == [KEEP.shape]
 
 
-@pytest.mark.parametrize(("fill", "products"), [(-np.inf, 1), (-1e9, 0)])
-def test_a_guard_against_nan_stays_only_where_a_row_can_be_empty(fill, products):
+def guarded(keep, fill):
+    """The kinds of nodes in a layer whose softmax has a guard against NaN."""
     s = Sketch()
 
     def shares(scores):
-        raw = s.Softmax(s.Add(scores, s.Where(flags(s, bool, NO_KEYS), 0.0, fill)))
+        raw = s.Softmax(s.Add(scores, s.Where(flags(s, bool, keep), 0.0, fill)))
         return s.Where(s.IsNaN(raw), 0.0, raw)
 
-    found = kinds(s.check(layer(s, s.data(BATCH, TOKENS, WIDTH), shares)))
+    return kinds(s.check(layer(s, s.data(BATCH, TOKENS, WIDTH), shares)))
+
+
+@pytest.mark.parametrize(("fill", "products"), [(-np.inf, 1), (-1e9, 0)])
+def test_a_guard_against_nan_stays_only_where_a_row_can_be_empty(fill, products):
+    found = guarded(NO_KEYS, fill)
     assert (found.count("Attention"), found.count("Multiply")) == (1, products)
     assert "View" not in found
 
 
 @pytest.mark.parametrize("keep", [KEEP, 0 * KEEP])
 def test_a_guard_against_nan_for_one_sequence_is_on_chip_too(keep):
-    s = Sketch()
-
-    def shares(scores):
-        raw = s.Softmax(s.Add(scores, s.Where(flags(s, bool, keep[:1]), 0.0, -np.inf)))
-        return s.Where(s.IsNaN(raw), 0.0, raw)
-
-    found = kinds(s.check(layer(s, s.data(BATCH, TOKENS, WIDTH), shares)))
+    found = guarded(keep[:1], -np.inf)
     assert (found.count("Attention"), found.count("Multiply")) == (1, 1)
 
 
