@@ -141,7 +141,7 @@ class Lane(wiring.Component):
         pool = self._pool(m, operand)
         product = self._scale(m, operand, pool, bias)
         quotient = Quotient(m, self._config, product, self._shift(m, pool), self.at(Stage.SHIFT))
-        result = self._look_up(m, self._round(quotient))
+        result = self._look_up(m, *self._round(m, quotient))
         m.d.comb += self.product.eq(product)
         m.d.comb += self.result.eq(delay(m, result, enable=self.at(Stage.TABLE).finish))
         return m
@@ -207,24 +207,30 @@ class Lane(wiring.Component):
         shift = Mux(step.per_channel, own_shift, step.shift)
         return delay(m, shift, Stage.SHIFT - Stage.MULTIPLY)
 
-    def _round(self, quotient: Quotient) -> Value:
-        """The rounded and clamped result, in ``Stage.ROUND``.
+    def _round(self, m: Module, quotient: Quotient) -> tuple[Value, Value]:
+        """The rounded and clamped result: in ``Stage.ROUND``, and a stage later.
 
         Rounding adds at most 1 to the floor. So the floor alone tells whether the result is at or
-        past a limit, and the comparisons need not wait for the sum.
+        past a limit, and the comparisons need not wait for the sum. If the choice to add that 1
+        is late, it has no time to ripple through the sum. Then only the later result has it.
         """
         step = self.at(Stage.ROUND)
-        rounded = wide_add(
-            self._config, quotient.floor, step.zero_point, VALUE.width, carry=quotient.up
-        )
+        carry = 0 if quotient.is_late else quotient.up
+        rounded = wide_add(self._config, quotient.floor, step.zero_point, VALUE.width, carry=carry)
         # A quotient that has overflowed is past the limit on the side of its sign.
         too_low = Mux(quotient.overflow, quotient.negative, quotient.floor < step.least_floor)
         too_high = quotient.overflow | (quotient.floor >= step.greatest_floor)
-        return Mux(too_low, step.minimum, Mux(too_high, step.maximum, rounded))
+        clamping = Mux(too_low, step.minimum, Mux(too_high, step.maximum, rounded))
+        clamped = passing(m, clamping, step.finish)
+        if not quotient.is_late:
+            return clamping, clamped
+        lacking = passing(m, quotient.up & ~too_low & ~too_high, step.finish)
+        completed = Signal(VALUE)
+        m.d.comb += completed.eq(clamped + lacking)
+        return clamping, completed
 
-    def _look_up(self, m: Module, clamping: Value) -> Value:
-        """The result, a stage later: the clamped value, or the table's entry for its low byte."""
-        clamped: Value = passing(m, clamping, self.at(Stage.ROUND).finish)
+    def _look_up(self, m: Module, clamping: Value, clamped: Value) -> Value:
+        """The result, in ``Stage.TABLE``: the value, or the table's entry for its low byte."""
         if not self._config.table:
             return clamped
         # Four entries to a word: a table loads four times as fast, in the same LUT RAM.

@@ -49,6 +49,8 @@ class Quotient:
     floor: Value
     up: Value
     """``step.rounding`` gives the next integer."""
+    is_late: bool
+    """``up`` settles late in the cycle, and does not come from a register."""
     negative: Value
     overflow: Value
     """The floor does not fit: only ``negative`` means anything."""
@@ -66,7 +68,7 @@ class Quotient:
         exact = rest == 0
         odd = floor[0]
         # A small FPGA has more time after the register than before it, and a chip has less.
-        late_tie = config.float_rounding and config.for_small_fpga
+        self.is_late = config.float_rounding and config.for_small_fpga
         up = Signal()
         with m.Switch(step.rounding):
             with m.Case(Rounding.HALF_UP):
@@ -79,12 +81,12 @@ class Quotient:
                 m.d.comb += up.eq(Mux(shifted.nudged, ~sign, half))
             if config.float_rounding:
                 with m.Default():
-                    m.d.comb += up.eq(half if late_tie else _as_float32(m, floor, half, rest))
+                    m.d.comb += up.eq(half if self.is_late else _as_float32(m, floor, half, rest))
         # In one register, since a simulator would shift anew for each of several.
         held = passing(m, Cat(up, sign, shifted.overflow, floor), step.finish)
         self.up, self.negative, self.overflow = held[:3]
         self.floor = held[3:].as_signed()
-        if late_tie:
+        if self.is_late:
             is_float = delay(m, step.rounding == Rounding.FLOAT32)
             as_float = _as_float32(m, self.floor, self.up, delay(m, rest, enable=step.finish))
             self.up = Mux(is_float, as_float, self.up)

@@ -90,14 +90,9 @@ class ActivationUnit(wiring.Component):
         m.d.comb += fault.cause.eq(cause)
         m.d.comb += fault.index.eq(delay(m, command.payload.index, enable=starts))
 
-        # A step's reads are checked before it is registered, so that its requests come early.
-        checked = data.StructLayout(
-            {"step": step_layout(self._config), "bad_read": 1, "bad_row": 1}
-        )
-        m.submodules.steps = steps = SkidBuffer(checked)
+        m.submodules.steps = steps = SkidBuffer(step_layout(self._config))
         self._sequence(m, starts, datapath, steps.i, cause)
-        self._check_reads(m, steps.i.payload)
-        step = steps.o.payload.step
+        step = steps.o.payload
         leaves = steps.o.ready
         check_latency(latencies.ACTIVATE_GAP, loops=Loops.latency, steps=steps.latency)
 
@@ -105,7 +100,7 @@ class ActivationUnit(wiring.Component):
         m.d.comb += interlock.step.eq(step)
         m.d.comb += interlock.issued.eq(leaves)
         waiting = steps.o.valid & (cause == Fault.NONE)
-        refusal = self._issue(m, steps.o.payload, waiting, waiting & interlock.clear, leaves)
+        refusal = self._issue(m, step, waiting, waiting & interlock.clear, leaves)
         with m.If(refusal != Fault.NONE):
             m.d.sync += cause.eq(refusal)
         m.d.comb += datapath.step.payload.eq(step)
@@ -159,7 +154,7 @@ class ActivationUnit(wiring.Component):
             ]
             with m.If(sequencer.step.valid):
                 m.d.comb += steps.valid.eq(1)
-                m.d.comb += steps.payload.step.eq(sequencer.step.payload)
+                m.d.comb += steps.payload.eq(sequencer.step.payload)
             with m.If(sequencer.scale.valid):
                 m.d.comb += datapath.changing.eq(1)
                 m.d.sync += settings.multiplier.eq(sequencer.scale.payload.multiplier)
@@ -167,30 +162,25 @@ class ActivationUnit(wiring.Component):
             with m.If((sequencer.fault != Fault.NONE) & (cause == Fault.NONE)):
                 m.d.sync += cause.eq(sequencer.fault)
 
-    def _check_reads(self, m: Module, checked: data.View) -> None:
-        """Flag a step that would read outside the buffer or the accumulators."""
+    def _reads_outside(self, step: data.View) -> Value:
+        """Whether the bytes that a step would read pass the end of the buffer."""
         config = self._config
-        step = checked.step
         # A read is at most a word long, so of those that start inside, only the last word's can end
         # outside. That needs no long adder.
         offset_bits = exact_log2(config.word_bytes)
         in_last_word = step.address[offset_bits:] == config.buffer_bytes // config.word_bytes - 1
         straddles = step.address[:offset_bits] + step.size > config.word_bytes
-        outside = ~below(step.address, config.buffer_bytes) | (in_last_word & straddles)
-        no_such_row = ~below(step.row, config.accumulator_rows)
-        m.d.comb += checked.bad_read.eq(step.from_buffer & outside)
-        m.d.comb += checked.bad_row.eq(step.from_accumulators & no_such_row)
+        return ~below(step.address, config.buffer_bytes) | (in_last_word & straddles)
 
     def _issue(
-        self, m: Module, checked: data.View, waiting: Value, due: Value, leaves: Value
+        self, m: Module, step: data.View, waiting: Value, due: Value, leaves: Value
     ) -> Signal:
         """Request the read of a step that is ``due``, until it ``leaves``. Returns its fault."""
         config = self._config
         read = self.read.request
         rows = self.accumulators.request
-        step = checked.step
-        bad_row = checked.bad_row
-        bad_read = checked.bad_read
+        bad_row = step.from_accumulators & ~below(step.row, config.accumulator_rows)
+        bad_read = step.from_buffer & self._reads_outside(step)
         bad_write = step.finish & (step.destination + step.result_size > config.buffer_bytes)
         refusal = Signal(range(len(Fault)))
         with m.If(waiting & bad_row):

@@ -102,6 +102,9 @@ class MemorySource(Source):
             m.submodules.waiting = waiting = Queue(parcels.payload.shape(), depth, buffered=True)
             wiring.connect(m, waiting.o, wiring.flipped(self.parcels))
             parcels = waiting.i
+            if not self._config.has_weight_decoder:
+                # Synthesis cannot see that a RAM holds constants, and block RAM answers late.
+                m.d.comb += self._whole_load(self.parcels.payload)
 
         to_decode = beats.payload.place.label.tag.any()
         loads = self._loads(m, beats, ~to_decode)
@@ -169,11 +172,15 @@ class MemorySource(Source):
         m.d.comb += [
             loads.valid.eq(beats.valid & completes),
             loads.payload.data.eq(Cat(row[: 8 * config.cols] for row in rows)),
-            loads.payload.size.eq(config.load_rows * config.cols),
-            loads.payload.whole_load.eq(1),
+            *self._whole_load(loads.payload),
             loads.payload.last.eq(beats.payload.place.label.last),
         ]
         return loads
+
+    def _whole_load(self, parcel: data.View) -> list[Any]:
+        """Assignments that mark a parcel as a whole load."""
+        config = self._config
+        return [parcel.size.eq(config.load_rows * config.cols), parcel.whole_load.eq(1)]
 
     def _chunks(self, m: Module, beats: stream.Interface, chosen: Value) -> stream.Interface:
         """The beats for a decoder as chunks. Only a very wide bus has several in a beat."""
