@@ -22,9 +22,9 @@ FLAGS = (
 )
 FLAT_FLAGS = (
     *("-fno-split", "-fno-reorder", "-fno-dfg", "--output-split-cfuncs", "1500"),
-    *("--output-split", "200000"),
+    *("--output-split", "200000", "-CFLAGS", "-ftree-vectorize"),
 )
-"""For the flat form's Verilog, whose order is best left as it is."""
+"""For the flat form's Verilog, whose order is best left as it is, and whose loops suit vectors."""
 TRACE_FLAGS = ("--trace", "-MAKEFLAGS", "OPT_FAST=-O1")
 """Writing the waveform takes most of the time, so a quicker build costs little."""
 HIERARCHICAL_CELLS = 64 * 64

@@ -12,13 +12,14 @@ the registers that it feeds, so an idle unit costs only a few tests::
 
     always @(posedge clk) if (busy) total <= total + a * b;
 
-The translation takes five steps, one module each, on the data structures of :mod:`.logic`:
+The translation takes six steps, one module each, on the data structures of :mod:`.logic`:
 
 1. :mod:`.circuit` reads Amaranth's netlist, and finds under which conditions each register changes.
 2. :mod:`.loops` rolls the logic that repeats, as that of the lanes does, into loops.
-3. :mod:`.usage` finds under which conditions each piece of logic is needed.
-4. :mod:`.writer` writes each piece inside the ``if`` statements for those conditions.
-5. :mod:`.schedule` orders the statements.
+3. :mod:`.branches` lets updates share their tests.
+4. :mod:`.usage` finds under which conditions each piece of logic is needed.
+5. :mod:`.writer` writes each piece inside the ``if`` statements for those conditions.
+6. :mod:`.schedule` orders the statements.
 
 The result has neither the design's names nor its registers' initial values, so it serves only for
 fast simulation.

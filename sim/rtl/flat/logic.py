@@ -209,6 +209,14 @@ class Logic:
         (select,), if_set, if_clear = node.operands
         return Choice(select, if_set, if_clear)
 
+    def terms(self, bit: Bit) -> Bits:
+        """The bits whose ``&`` is ``bit``, leftmost first. That may be itself alone."""
+        index, position = divmod(bit, _BITS_PER_NODE)
+        operator, _, operands = self.nodes[index]
+        if operator != "&":
+            return (bit,)
+        return sum((self.terms(bits[position]) for bits in operands), ())
+
     def assign(self, old: Bits, conditions: Sequence[Condition], new: Bits) -> Bits:
         """``new`` if all ``conditions`` pass, else ``old``.
 

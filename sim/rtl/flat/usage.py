@@ -66,9 +66,20 @@ class Usage:
         """Whether a node is an operation with several uses. Inputs and registers have names."""
         return self._use_counts[index] > 1 and bool(self._nodes[index].operands)
 
+    def foregone(self, index: int) -> Bits | None:
+        """The value of a multiplexer whose scope has tested its select already."""
+        if self._nodes[index].operator == MUX:
+            (select,), if_set, if_clear = self.operands(index)
+            for bit, wanted in self.scopes[index]:
+                if bit == select:
+                    return if_set if wanted else if_clear
+        return None
+
     def _use_operands(self, index: int) -> None:
         scope = self.scopes[index]
-        if self._nodes[index].operator == MUX:
+        if chosen := self.foregone(index):
+            self._use(chosen, scope)
+        elif self._nodes[index].operator == MUX:
             select, if_set, if_clear = self.operands(index)
             self._use(select, scope)
             self._use(if_set, (*scope, Condition(select[0], True)))

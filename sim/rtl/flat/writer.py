@@ -25,11 +25,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from systolica.sim.rtl.flat.branches import branched
 from systolica.sim.rtl.flat.circuit import Circuit, Update
-from systolica.sim.rtl.flat.logic import CONSTANTS, MUX, Bits, Condition, Segment, segments
+from systolica.sim.rtl.flat.logic import CONSTANTS, MUX, Bit, Bits, Condition, Segment, segments
 from systolica.sim.rtl.flat.loops import Loops
 from systolica.sim.rtl.flat.schedule import Block, schedule
 from systolica.sim.rtl.flat.usage import Usage
+
+_SELDOM = '$write("");'
+"""Does nothing. But Verilator takes a branch that prints for an unlikely one, as most enables are.
+The C++ compiler then moves it aside, so the code of a usual cycle lies close together."""
 
 
 @dataclass
@@ -51,6 +56,7 @@ class Writer:
     def __init__(self, circuit: Circuit) -> None:
         self._circuit = circuit
         self._loops = Loops(circuit)
+        circuit.updates = branched(circuit.logic, circuit.updates)
         self._usage = Usage(circuit)
         self._variable_widths: dict[str, int] = {}
         self._reads: list[str] = []
@@ -155,6 +161,8 @@ class Writer:
             lines.append(f"{_next(target)} = {value};" if in_array else f"{target} <= {value};")
         for condition, group in deeper.items():
             body = _Body()
+            if condition.wanted and condition not in self._loops.of_condition:
+                body.lines.append(_SELDOM)
             self._write_updates(group, [*nesting, body])
             lines += _begin_end(self._head(condition, nesting), body.lines)
 
@@ -224,6 +232,8 @@ class Writer:
         if operator in self._circuit.memories:
             self._reads.append(operator)
             return f"{operator}[{self._value(operands[0], nesting)}]"
+        if chosen := self._usage.foregone(index):
+            return _braces(self._value(chosen, nesting))
         if operator == MUX:
             return self._mux(index, nesting)
         first = self._value(operands[0], nesting)
@@ -252,10 +262,10 @@ class Writer:
 
 
 def _grouped_by_enable(updates: Sequence[Update]) -> list[list[Update]]:
-    """Updates with the same outermost condition share a block, so one test skips them all."""
-    groups: dict[Condition | str, list[Update]] = defaultdict(list)
+    """Updates that first test the same bit share a block, so one test skips them all."""
+    groups: dict[Bit | str, list[Update]] = defaultdict(list)
     for update in updates:
-        key = update.conditions[0] if update.conditions else update.target
+        key = update.conditions[0].bit if update.conditions else update.target
         groups[key].append(update)
     return list(groups.values())
 
