@@ -7,7 +7,7 @@ import systolica
 from benchmarks import measure, peers
 from benchmarks.tables import Table, count, percent, times
 
-MATMULS = [(512, 512, 512), (128, 256, 256), (64, 64, 64)]
+MATMULS = [(256, 4096, 1024), (512, 512, 512), (128, 256, 256), (64, 64, 64)]
 WIDE_TYPES = [("int16", "int8"), ("int8", "int16"), ("int16", "int16")]
 DEPTHWISE = [(112, 96, 3, 2), (56, 144, 3, 1), (28, 240, 5, 1), (14, 480, 3, 1), (7, 1152, 5, 1)]
 """Layers of EfficientNet-B0: the image's side, its channels, the kernel's side and the stride."""

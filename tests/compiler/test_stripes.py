@@ -14,6 +14,8 @@ from systolica.compiler.transforms import chains
 from systolica.isa import instructions as isa
 from systolica.isa.config import KIB, PRESETS, Config
 from systolica.isa.instructions import Function
+from systolica.isa.registers import Counter
+from systolica.sim.timing import estimate_program
 from tests.compiler.test_backend import any_config, any_values, convolve, run
 from tests.compiler.test_backend_forms import code_of
 
@@ -184,3 +186,12 @@ def test_a_strided_shortcut_reads_its_weights_once():
     y = net.convolution(net.input, 512, stride=2)
     program = net.checked(Config(buffer_bytes=96 * KIB), y)
     assert all_read(program) < 1.1 * (net.input.size // 4 + 128 * 512)
+
+
+def test_weights_too_many_to_hold_are_shared_by_long_tasks():
+    net = Network(np.random.default_rng(0), (1, 32, 32, 256))
+    y = net.convolution(net.input, 256)
+    program = net.checked(Config(buffer_bytes=96 * KIB), y)
+    limit = net.input.size * 256 // program.config.cells
+    (estimate,) = estimate_program(program, memory="shared")
+    assert estimate.counters[Counter.CYCLES] < 1.1 * limit

@@ -7,12 +7,15 @@ piece, and each piece uses them.
 Take a chain with 150 KB of weights, in 18 stripes. The rings always have 64 KB, and need 264 KB to
 hold those weights. The 200 KB more save 17 × 150 KB of traffic. ``place.py`` weighs that against
 what a tensor would save in the same room.
+
+A layer whose weights can never be held gains nothing from that ring. Its operands get most of the
+room instead: the larger the pieces of its input, the fewer times it reads its weights.
 """
 
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from systolica.compiler.ir.graph import Convolution, layers_of
+from systolica.compiler.ir.graph import Convolution, Operation, layers_of
 from systolica.compiler.ir.kernel import Kernel
 from systolica.compiler.ir.tensor import Storage, Tensor
 from systolica.compiler.schedule.staging import (
@@ -82,6 +85,14 @@ def price_of_spilled_input(op: Convolution, config: Config) -> int:
     if config.buffer_weights and can_hold:
         return 0
     return op.weights.nbytes * (_pieces(op, config) - 1)
+
+
+def streams_weights_again(op: Operation, residents: Container[Storage], config: Config) -> bool:
+    """Whether ``op`` takes its input in pieces, and has far too many weights to hold."""
+    if not isinstance(op, Convolution) or isinstance(op.weights, Tensor):
+        return False
+    in_pieces = op.input.storage not in residents and _pieces(op, config) > 1
+    return in_pieces and op.weights.nbytes > config.buffer_bytes // 2
 
 
 def _pieces(op: Convolution, config: Config) -> int:

@@ -26,7 +26,13 @@ from systolica.compiler.ir.kernel import Kernel, is_copy
 from systolica.compiler.ir.printer import Printer
 from systolica.compiler.ir.tensor import Storage
 from systolica.compiler.schedule.allocate import allocate
-from systolica.compiler.schedule.holding import Hold, holds, price_of_spilled_input, rounds_of
+from systolica.compiler.schedule.holding import (
+    Hold,
+    holds,
+    price_of_spilled_input,
+    rounds_of,
+    streams_weights_again,
+)
 from systolica.compiler.schedule.staging import (
     ALIGNMENT,
     Room,
@@ -94,6 +100,9 @@ def place(kernels: Sequence[Kernel], ports: Sequence[Storage], config: Config) -
     host_size = max((address + storage.size for storage, address in host.items()), default=0)
     copies = [storage for storage in buffer if storage not in written]
     floors = _floors(rounds, buffer, lives, ceilings)
+    for index, *others in rounds:
+        if not others and streams_weights_again(kernels[index].head, buffer, config):
+            needs[index] = (config.buffer_bytes - floors[index]) * 3 // 4
     rooms = [Room.above(*pair, config, buffer) for pair in zip(floors, needs, strict=True)]
     return Placement(buffer, host, round_up(host_size, config.host_bus_bytes), copies, rooms)
 

@@ -13,7 +13,7 @@ at most a quarter of the ring, the next sets can arrive while this one is in use
 Weights and parameters have the other ring, so that passing operands do not push them out. The
 operands get half of the space, up to an eighth of the buffer. All the rest lets constants come
 early. If the space is too small for two rings, parameters are staged as operands are, and no
-weights are held.
+weights are held. ``holding.py`` says when a layer gets other shares.
 """
 
 from collections.abc import Container

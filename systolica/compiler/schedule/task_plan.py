@@ -24,6 +24,7 @@ from systolica.compiler.ir.spans import part_sizes
 from systolica.compiler.mappings import mappings_for
 from systolica.compiler.mappings.mapping import Mapping
 from systolica.compiler.mappings.planes import planes_lie_apart
+from systolica.compiler.schedule.holding import streams_weights_again
 from systolica.compiler.schedule.staging import Room, parameter_bytes, tasks_in_flight
 from systolica.compiler.schedule.task_cost import Tasks
 from systolica.errors import Error
@@ -38,8 +39,11 @@ BYTE_PRICE = 1 / 64
 
 A slow memory may not have, and most of the energy goes there."""
 BYTE_PRICE_ALONE = BYTE_PRICE / 16
-"""The same for a run of one layer, which has no neighbours to hide its ends. It gains much from
-small tasks, though they read their weights again."""
+"""The same for a run of one small layer, which has no neighbours to hide its ends. It gains
+much from small tasks, though they read their weights again."""
+MORE_PIXELS = 6
+"""If each task reads its weights anew, it is ample only with so many times the pixels. The weights
+then need a third of their port at most, which a shared memory can spare."""
 FEW_TASKS = 3
 """With fewer, the next layer has nothing to start on."""
 
@@ -105,6 +109,8 @@ def _likeness(kernel: Kernel, room: Room, ends: Ends) -> Hashable:
 def _search(room: Room, kernel: Kernel, ends: Ends) -> TaskPlan:
     op, config = kernel.convolution, room.config
     _, height, width, channels = op.output.shape
+    streams_again = streams_weights_again(op, room.residents, config)
+    byte_price = BYTE_PRICE_ALONE if ends.alone and not streams_again else BYTE_PRICE
     found: list[TaskPlan] = []
     for mapping in mappings_for(op, config):
         most = min(_most_rows(op, config) // mapping.planes, MAX_COUNT)
@@ -117,9 +123,9 @@ def _search(room: Room, kernel: Kernel, ends: Ends) -> TaskPlan:
             group_counts = part_sizes(ceil_div(channels, config.cols), fitting)[:1]
         for groups, hold in product(group_counts, (True, False) if ends.alone else (True,)):
             tasks = Tasks(room, kernel, mapping, groups, heights.ravel(), widths.ravel(), hold=hold)
-            found += _best(tasks, ends)
+            found += _best(tasks, ends, byte_price)
         # Later mappings are slower in themselves. They pay only if they make room for full tiles.
-        ample = mapping.ample_pixels()
+        ample = mapping.ample_pixels() * (MORE_PIXELS if streams_again else 1)
         if any(t.staged <= room.budget and t.height * t.width >= ample for t in found):
             break
     if not found:
@@ -132,12 +138,11 @@ def _most_rows(op: Convolution, config: Config) -> int:
     return max(config.accumulator_rows // 2, op.planes)
 
 
-def _best(tasks: Tasks, ends: Ends) -> list[TaskPlan]:
+def _best(tasks: Tasks, ends: Ends, byte_price: float) -> list[TaskPlan]:
     """The best of some sizes, if any is possible. Each array has an entry for each size."""
     possible = _fit_the_instructions(tasks) & (tasks.staged <= tasks.room.capacity)
     if not possible.any():
         return []
-    byte_price = BYTE_PRICE_ALONE if ends.alone else BYTE_PRICE
     cycles = _cycles(tasks, ends) + byte_price * tasks.traffic()
     at = np.where(possible, cycles, np.inf).argmin()
     must_hold = tasks.reads_weights_once and bool(np.asarray(tasks.boxes)[at] > 1)
