@@ -116,7 +116,7 @@ def compiled(path: Path, config: systolica.Config) -> tuple[Model, Graph, systol
         if not _real_inputs(path).exists():
             raise systolica.Error(f"it is float, and has no {_real_inputs(path).name} beside it")
         source = open_model(path, calibration=_real_inputs(path))
-        source.wide_operands = config.wide_operands
+        source.config = config
     graph = source.graph()
     return source, graph, generate(graph, config)
 

@@ -49,12 +49,15 @@ class Model(ABC):
     layer_errors: Mapping[str, float] = MappingProxyType({})
     """Of a float model, once it is quantised: each layer's estimated share of the outputs' error,
     as a relative rms, with the worst first."""
-    wide_operands = True
-    """Whether the quantiser may give the array 16-bit operands. A config without them says no."""
     config: Config | None = None
     """The one that it is being compiled for. Without it, 4-bit weights are made to suit any."""
     earlier_stages: Mapping[str, str] = MappingProxyType({})
     """The model as text, in the forms that it had before it became the integer graph."""
+
+    @property
+    def wide_operands(self) -> bool:
+        """Whether the quantiser may give the array 16-bit operands."""
+        return self.config is None or self.config.wide_operands
 
     def declared_inputs(self) -> list[DeclaredInput]:
         """The inputs as the file declares them, in the order in which a run takes them."""
@@ -128,7 +131,6 @@ class Model(ABC):
         tolerance = judge.checked_tolerance(tolerance, self.weight_bits)
         behind = MemorySystem.parse(memory, config)
         self.config = config
-        self.wide_operands = config.wide_operands
         graph = self.checked_graph(allow_host=allow_host)
         if (self.precision or self.weight_bits != 8) and self.exact:
             raise Error(f"{self.path}: it comes quantised, so its layers' precision is fixed")
