@@ -28,6 +28,8 @@ MARGIN = 16
 """Cycles that are kept from the page before."""
 ROW_BANKS = 2
 HALVES = 2
+_number = int.from_bytes
+"""Two runs of masks, each as one long number, show at once whether any pair of them meets."""
 
 
 class Kind(IntEnum):
@@ -207,6 +209,8 @@ class Port:
                     else:
                         asked[now] = rivals | need
                         k += 1
+            elif not _number(asked[start:end]) & _number(needs[k : k + end - start]):
+                k += end - start
             else:
                 for rivals in asked[start:end]:
                     if rivals & needs[k]:

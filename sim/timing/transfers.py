@@ -1,6 +1,7 @@
 """The two units that copy between host memory and the buffer, burst by burst."""
 
 import math
+from array import array
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -99,14 +100,14 @@ class DmaIn(Port):
         self._channel = _channel(machine, writes=False)
         if machine.shared:
             machine.shared.catch_up = self.catch_up
-        self._places: list[int] = []
+        self._places = array("q")
         """Where each burst starts in a shared memory."""
         self._offers = False
         """Whether a burst's address waits for the port to take it."""
-        self._firsts = [0]
+        self._firsts = array("q", [0])
         """The first beat of each burst, and then the number of beats."""
-        self._soonest: list[int] = []
-        self._asked: list[int] = []
+        self._soonest = array("q")
+        self._asked = array("q")
         """When each burst is asked for."""
         self._arrived = deque([(LONG_AGO, LONG_AGO)])
         """From each of these beats on, a beat arrives in its number plus a delay."""
@@ -174,11 +175,11 @@ class DmaIn(Port):
             queue.taken.append(taken)
             (_, bursts, places, before_last_run), needs = transfers.cut(i)
             if self._channel:
-                self._places += (places + i.host // self._channel.bus_bytes).tolist()
+                self._places.fromlist((places + i.host // self._channel.bus_bytes).tolist())
             awaited = len(self._soonest) + before_last_run - 1
             total = firsts.pop()
-            firsts += [total + beat for beat in bursts]
-            self._soonest += [taken + latencies.ASK] * (len(bursts) - 1)
+            firsts.fromlist([total + beat for beat in bursts])
+            self._soonest += array("q", [taken + latencies.ASK]) * (len(bursts) - 1)
             self.needs.frombytes(needs.tobytes())
             self._ends.append(firsts[-1])
 
