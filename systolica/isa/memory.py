@@ -15,6 +15,7 @@ from systolica.errors import Error
 from systolica.isa import fields
 from systolica.isa.config import KIB, Config
 from systolica.isa.fields import number
+from systolica.isa.link import WORD_BYTES
 
 MOST_BANKS = 16
 MOST_BURSTS = 64
@@ -183,7 +184,7 @@ class MemorySystem:
 MemorySpec: TypeAlias = MemorySystem | str | Path | None
 """What :meth:`MemorySystem.parse` takes."""
 
-ULX3S_CLOCKS_MHZ = {"ulx3s-85f": 55, "ulx3s-25f": 65}
+ULX3S_CLOCKS_MHZ = {"ulx3s-85f": 71.875, "ulx3s-25f": 65}
 """The core's clock on each board that has an SDRAM."""
 ULX3S_SDRAM_MHZ = 142.5
 """The chip may run at 143 MHz, and a PLL comes this near."""
@@ -193,7 +194,8 @@ def _ulx3s(name: str, clock_mhz: float) -> MemorySystem:
     """A ULX3S's SDRAM, in cycles of its core. The delays are fitted to the board's design."""
     dram = Dram(clock_mhz=clock_mhz, beat_gap=0, row_gap=round(0.075 * clock_mhz))
     latency = 8 + round(0.2 * clock_mhz)  # The controller's 200 ns, and the queues to and from it.
-    bandwidth = 2 * ULX3S_SDRAM_MHZ / clock_mhz
+    # At most a word crosses from the SDRAM's clock in a cycle of the core.
+    bandwidth = min(2 * ULX3S_SDRAM_MHZ / clock_mhz, WORD_BYTES)
     return MemorySystem(name=name, bandwidth=bandwidth, latency=latency, dram=dram)
 
 
