@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from systolica.compiler.ir.tensor import Storage, Tensor
+from systolica.isa.config import ceil_div
 
 Flags = NDArray[np.bool_]
 
@@ -78,7 +79,9 @@ class Channels:
     def at(self, access: Access) -> NDArray[np.intp]:
         """The channel at each position of ``access``."""
         first = access.view.offset // access.view.dtype.itemsize
-        return (first + np.arange(access.count) * access.is_run) % self.count
+        # A flat view may pass the channels a million times, so only one round is worked out.
+        one_round = first + np.arange(min(access.count, self.count)) * access.is_run
+        return np.tile(one_round % self.count, ceil_div(access.count, self.count))[: access.count]
 
     def constants(self, access: Access) -> tuple[Flags, NDArray[np.int64]]:
         """For each position of ``access``, whether it is constant, and its value or else 0."""

@@ -175,6 +175,8 @@ class _Pruner:
 
     def _spread_need(self, op: Prunable) -> None:
         accesses = self._accesses[op]
+        if all(self._of(access).needed.all() for access in accesses.values()):
+            return
         if isinstance(op, Convolution) and op.groups == 1:
             outputs = self._needed(accesses["output"])
             inputs = self._reads[op][outputs].any(axis=0) | self._needed(accesses["input"])
