@@ -43,7 +43,7 @@ def emit_kernels(
 ) -> ObjectCode:
     """Instructions that compute ``kernels`` if they are run one at a time."""
     out = Emitter(config, placement)
-    planner = TaskPlanner()
+    planner = TaskPlanner(sum(layer.macs for layer in graph.layers) // config.peak_macs)
 
     def emit_step(indices: list[int]) -> list[Draft]:
         heads = [kernels[index].device_head for index in indices]

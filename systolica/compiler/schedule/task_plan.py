@@ -25,7 +25,12 @@ from systolica.compiler.mappings import mappings_for
 from systolica.compiler.mappings.mapping import Mapping
 from systolica.compiler.mappings.planes import planes_lie_apart
 from systolica.compiler.schedule.holding import streams_weights_again
-from systolica.compiler.schedule.staging import Room, parameter_bytes, tasks_in_flight
+from systolica.compiler.schedule.staging import (
+    Room,
+    least_staging,
+    parameter_bytes,
+    tasks_in_flight,
+)
 from systolica.compiler.schedule.task_cost import Tasks
 from systolica.errors import Error
 from systolica.isa import latencies
@@ -34,6 +39,10 @@ from systolica.isa.operands import MAX_COUNT
 
 TASK_PRICE = 2
 """Cycles charged for a task, so that no program grows long for next to nothing."""
+LONG_RUN = 2**24
+LONG_TASK_PRICE = 32
+"""The price in a program of more than ``LONG_RUN`` cycles. It about halves the instructions, and so
+the minutes that such a program takes to compile and to check, for up to 1% more cycles."""
 BYTE_PRICE = 1 / 64
 """Cycles charged for a byte that is moved, even if the ports have time for it.
 
@@ -79,14 +88,16 @@ class TaskPlan(NamedTuple):
 class TaskPlanner:
     """Chooses plans. Kernels that are alike, as in repeated blocks, share a search."""
 
-    def __init__(self) -> None:
+    def __init__(self, array_cycles: int) -> None:
+        """``array_cycles`` is the least that the whole program takes."""
+        self._task_price = LONG_TASK_PRICE if array_cycles > LONG_RUN else TASK_PRICE
         self._chosen: dict[Hashable, TaskPlan] = {}
 
     def choose(self, kernel: Kernel, room: Room, ends: Ends) -> TaskPlan:
         """The plan with the fewest estimated cycles."""
         key = _likeness(kernel, room, ends)
         if key not in self._chosen:
-            self._chosen[key] = _search(room, kernel, ends)
+            self._chosen[key] = _search(room, kernel, ends, self._task_price)
         plan = self._chosen[key]
         return plan._replace(mapping=replace(plan.mapping, op=kernel.convolution))
 
@@ -106,10 +117,11 @@ def _likeness(kernel: Kernel, room: Room, ends: Ends) -> Hashable:
     )
 
 
-def _search(room: Room, kernel: Kernel, ends: Ends) -> TaskPlan:
+def _search(room: Room, kernel: Kernel, ends: Ends, task_price: int) -> TaskPlan:
     op, config = kernel.convolution, room.config
     _, height, width, channels = op.output.shape
-    streams_again = streams_weights_again(op, room.residents, config)
+    has_more_room = room.capacity > least_staging(config)
+    streams_again = has_more_room and streams_weights_again(op, room.residents, config)
     byte_price = BYTE_PRICE_ALONE if ends.alone and not streams_again else BYTE_PRICE
     found: list[TaskPlan] = []
     for mapping in mappings_for(op, config):
@@ -123,7 +135,7 @@ def _search(room: Room, kernel: Kernel, ends: Ends) -> TaskPlan:
             group_counts = part_sizes(ceil_div(channels, config.cols), fitting)[:1]
         for groups, hold in product(group_counts, (True, False) if ends.alone else (True,)):
             tasks = Tasks(room, kernel, mapping, groups, heights.ravel(), widths.ravel(), hold=hold)
-            found += _best(tasks, ends, byte_price)
+            found += _best(tasks, ends, task_price, byte_price)
         # Later mappings are slower in themselves. They pay only if they make room for full tiles.
         ample = mapping.ample_pixels() * (MORE_PIXELS if streams_again else 1)
         if any(t.staged <= room.budget and t.height * t.width >= ample for t in found):
@@ -138,12 +150,12 @@ def _most_rows(op: Convolution, config: Config) -> int:
     return max(config.accumulator_rows // 2, op.planes)
 
 
-def _best(tasks: Tasks, ends: Ends, byte_price: float) -> list[TaskPlan]:
+def _best(tasks: Tasks, ends: Ends, task_price: int, byte_price: float) -> list[TaskPlan]:
     """The best of some sizes, if any is possible. Each array has an entry for each size."""
     possible = _fit_the_instructions(tasks) & (tasks.staged <= tasks.room.capacity)
     if not possible.any():
         return []
-    cycles = _cycles(tasks, ends) + byte_price * tasks.traffic()
+    cycles = _cycles(tasks, ends, task_price) + byte_price * tasks.traffic()
     at = np.where(possible, cycles, np.inf).argmin()
     must_hold = tasks.reads_weights_once and bool(np.asarray(tasks.boxes)[at] > 1)
     plan = TaskPlan(
@@ -170,7 +182,7 @@ def _fit_the_instructions(tasks: Tasks) -> Any:
     return fits
 
 
-def _cycles(tasks: Tasks, ends: Ends) -> Any:
+def _cycles(tasks: Tasks, ends: Ends, task_price: int) -> Any:
     """The time of all tasks."""
     config = tasks.config
     count = tasks.boxes * len(tasks.channel_ranges)
@@ -182,7 +194,7 @@ def _cycles(tasks: Tasks, ends: Ends) -> Any:
     in_flight = tasks_in_flight(tasks.accumulator_rows, config)
     by_accumulators = (multiply + activate + count * latency) / in_flight
     slowest = np.maximum(stages.max(axis=0), by_accumulators)
-    overlapped = slowest + _fill_and_drain(tasks, stages, count, ends) + TASK_PRICE * count
+    overlapped = slowest + _fill_and_drain(tasks, stages, count, ends) + task_price * count
 
     # Past the budget, a task has the ring to itself and nothing overlaps.
     one_by_one = stages.sum(axis=0) + count * (latency + 2 * config.memory_latency)
