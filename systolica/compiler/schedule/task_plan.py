@@ -42,7 +42,7 @@ TASK_PRICE = 2
 LONG_RUN = 2**24
 LONG_TASK_PRICE = 32
 """The price in a program of more than ``LONG_RUN`` cycles. It about halves the instructions, and so
-the minutes that such a program takes to compile and to check, for up to 1% more cycles."""
+the minutes that such a program takes to compile and to check, for about 1% more cycles."""
 BYTE_PRICE = 1 / 64
 """Cycles charged for a byte that is moved, even if the ports have time for it.
 
