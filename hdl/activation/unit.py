@@ -170,7 +170,8 @@ class ActivationUnit(wiring.Component):
         offset_bits = exact_log2(config.word_bytes)
         in_last_word = step.address[offset_bits:] == config.buffer_bytes // config.word_bytes - 1
         straddles = step.address[:offset_bits] + step.size > config.word_bytes
-        return ~below(step.address, config.buffer_bytes) | (in_last_word & straddles)
+        outside: Value = ~below(step.address, config.buffer_bytes) | (in_last_word & straddles)
+        return outside
 
     def _issue(
         self, m: Module, step: data.View, waiting: Value, due: Value, leaves: Value

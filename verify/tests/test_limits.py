@@ -350,3 +350,31 @@ def words_in_use():
 
 def test_a_write_waits_behind_the_reads_of_its_word_and_is_seen_meanwhile(odd):
     check(odd, *words_in_use())
+
+
+def test_writes_that_join_a_waiting_one_leave_the_words_other_bytes_alone(odd):
+    word, size = ODD.word_bytes, 4 * ODD.buffer_banks * ODD.word_bytes
+    code = [make(isa.ReadHostMemory, size=size)]
+    for at in range(0, size, word):
+        written = at + (1 if at < size // 2 else word - 3)
+        code += [
+            isa.ReadWeights(),
+            isa.Sync(),
+            isa.MatrixMultiply(source=at, x_limit=1, width=ODD.accumulator_rows),
+            isa.ReadHostMemory(host=size + at, buffer=written, count=3, host_step=1, buffer_step=1),
+        ]
+    code += [isa.Sync(), isa.WriteHostMemory(size=size)]
+    check(odd, *overlapping(random.Random(0).randbytes(2 * size), *code, weights=bytes(TILE)))
+
+
+def test_whole_products_are_written_at_every_alignment(odd):
+    r, pixels, pitch, size = random.Random(0), 4, 8 * ODD.cols, 5000
+    inputs = {"depth": ODD.rows, "x_step": ODD.rows, "x_limit": pixels * ODD.rows}
+    code = [make(isa.ReadHostMemory, size=size), isa.ReadWeights()]
+    code += [make(isa.MatrixMultiply, width=pixels, **inputs)]
+    for turn in range(ODD.word_bytes):
+        place = {"destination": 256 + 257 * turn, "destination_x_step": pitch}
+        scale = {"exact": 1, "whole": 1, "multiplier": r.getrandbits(31)}
+        code += [make(isa.Activate, channels=ODD.cols, width=pixels, **place, **scale)]
+    code += [make(isa.WriteHostMemory, size=size)]
+    check(odd, *in_order(r.randbytes(size), *code, weights=r.randbytes(TILE)))

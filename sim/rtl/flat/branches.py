@@ -27,8 +27,8 @@ FEWEST_CHOICES = 6
 
 def branched(logic: Logic, updates: list[Update], depth: int = 0) -> list[Update]:
     """Updates that do the same as these, whose first ``depth`` conditions are alike."""
-    result = []
-    deeper = []
+    result: list[Update] = []
+    deeper: list[Update] = []
     for update in _share_selects(logic, updates, depth):
         (deeper if len(update.conditions) > depth else result).append(update)
     groups: dict[Condition, list[Update]] = defaultdict(list)
