@@ -75,7 +75,7 @@ def test_an_unknown_memory_lists_the_presets(spec):
 def test_costs_follow_the_memory():
     tile = {name: cost.tile_cycles(CONFIG, memory=memory) for name, memory in MEMORIES.items()}
     for board, mhz in ULX3S_CLOCKS_MHZ.items():
-        at_the_peak = 256 / (2 * ULX3S_SDRAM_MHZ) * mhz
+        at_the_peak = 256 / min(2 * ULX3S_SDRAM_MHZ / mhz, 4)
         assert at_the_peak < tile.pop(board) < 1.1 * at_the_peak
     assert tile == {"ideal": 16, "shared": 32, "ddr": 20, "sdram": 147}
     assert cost.tile_cycles(CONFIG) == tile["ideal"]

@@ -126,7 +126,7 @@ def test_pins_decide_a_layers_precision(tmp_path):
     with pytest.raises(Error, match="no layer's name or operator matches 'Cnov'"):
         input_types(precision={"Cnov": 16})
     with pytest.raises(Error, match="lacks wide_operands"):
-        input_types(precision={"Conv": 16}, wide_operands=False)
+        input_types(precision={"Conv": 16}, config=systolica.Config(wide_operands=False))
 
 
 def test_only_the_loud_neurons_of_a_block_are_widened(tmp_path):
