@@ -104,14 +104,15 @@ def find_race(
     in_order = (instructions[event.position] for event in events)
     for event, accesses in zip(events, footprints(in_order, config), strict=True):
         users.positions[event.unit].append(event.position)
-        name = users.name(event.position)
         # Writes go first, so that an instruction's reads meet its own writes.
         for access in sorted(accesses, key=attrgetter("write"), reverse=True):
             if not access.lies_within(sizes):
                 continue  # That is a fault, which running the instruction reports.
             if access.write and access.repeats:
+                name = users.name(event.position)
                 return f"{name} writes over its own results in {access.space.value}"
             if access.write and access.space is Space.HOST and _hits(access, code):
+                name = users.name(event.position)
                 return f"{name} writes over the code, which starts at byte {code.start}"
             if race := users.race(access, event):
                 return race

@@ -51,8 +51,10 @@ class _Job:
         for step in self.program.steps:
             if not isinstance(step, DeviceStep):
                 continue
-            for i in self.program.instructions(step):
-                busy[i.unit] += round(cost.cycles(i, self.program.config, self.memory)[0])
+            code = self.program.instructions(step)
+            costs = cost.cycles_of_each(code, self.program.config, self.memory)
+            for i, cycles in zip(code, costs, strict=True):
+                busy[i.unit] += round(cycles.busy)
         return max([1, *busy.values()])
 
     def report(self, index: int, cycles: int | None) -> None:

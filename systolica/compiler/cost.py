@@ -8,6 +8,7 @@ A cost that takes a ``memory`` assumes that its port has that to itself. Without
 """
 
 import math
+from collections.abc import Hashable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from systolica.isa import instructions as isa
 from systolica.isa import latencies
 from systolica.isa.config import Config, ceil_div
 from systolica.isa.instructions import Function, Type
+from systolica.isa.keys import shape_key
 from systolica.isa.memory import MemorySystem
 from systolica.isa.tiles import (
     PLAIN,
@@ -329,25 +331,44 @@ def transfer_cycles(i: isa.Transfer, config: Config, memory: MemorySystem | None
     return float(port_cycles(beats, bursts, memory.host_pace(config), memory))
 
 
-def cycles(
-    i: isa.Instruction, config: Config, memory: MemorySystem | None = None
-) -> tuple[float, int]:
-    """How long an instruction occupies its unit, and how much later what waits for it starts."""
+class Cycles(NamedTuple):
+    """What an instruction takes."""
+
+    busy: float
+    """How long it occupies its unit."""
+    latency: int
+    """How much later what waits for it starts."""
+
+
+def cycles_of_each(
+    code: Iterable[isa.Instruction], config: Config, memory: MemorySystem | None = None
+) -> Iterator[Cycles]:
+    """As :func:`cycles`. A long program has few shapes, and each is worked out once."""
+    known: dict[Hashable, Cycles] = {}
+    for i in code:
+        key = shape_key(i), isinstance(i, isa.Transfer) and i.host % config.host_bus_bytes
+        if (found := known.get(key)) is None:
+            found = known[key] = cycles(i, config, memory)
+        yield found
+
+
+def cycles(i: isa.Instruction, config: Config, memory: MemorySystem | None = None) -> Cycles:
+    """What one instruction takes."""
     memory = _or_own(memory, config)
     match i:
         case isa.ReadHostMemory():
             latency = latencies.ASK + latencies.MEMORY_READ + latencies.DMA_IN + memory.latency
             trips = transfer_beats(i, config) / latencies.BEATS_IN_FLIGHT
             busy = max(transfer_cycles(i, config, memory), trips * read_trip(config, memory))
-            return busy, latency + latencies.WAIT - 1
+            return Cycles(busy, latency + latencies.WAIT - 1)
         case isa.WriteHostMemory():
             latency = latencies.DMA_OUT + memory.latency
-            return transfer_cycles(i, config, memory), latency + latencies.WAIT
+            return Cycles(transfer_cycles(i, config, memory), latency + latencies.WAIT)
         case isa.MatrixMultiply():
             each = max(vectors(i), tile_cycles(config, memory=memory))
-            return i.tiles_popped(config) * each, array_latency(config)
+            return Cycles(i.tiles_popped(config) * each, array_latency(config))
         case isa.Activate():
             work = activation(i, config)
             latency = latencies.ACTIVATE + work.tail + latencies.WAIT - latencies.ACTIVATE_GAP
-            return work.steps + latencies.ACTIVATE_GAP, latency
-    return 0, 1
+            return Cycles(work.steps + latencies.ACTIVATE_GAP, latency)
+    return Cycles(0, 1)

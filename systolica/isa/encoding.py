@@ -26,11 +26,12 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from itertools import count
 from typing import Any, TypeVar, cast
 
 from systolica.errors import Error
 from systolica.isa.config import Config, ceil_div, round_up
-from systolica.isa.instructions import INSTRUCTIONS, WAIT_BITS, Instruction, Unit, Waits
+from systolica.isa.instructions import INSTRUCTIONS, NO_WAITS, WAIT_BITS, Instruction, Unit, Waits
 from systolica.isa.operands import ADDRESS, Operand
 
 WORD_BITS = 16
@@ -43,6 +44,7 @@ WAIT_STARTS = range(0, len(Unit) * WAIT_BITS, WAIT_BITS)
 """The first bit of the wait for each unit, in the settings."""
 OPERANDS_START = round_up(WAIT_STARTS.stop, WORD_BITS)
 """The first bit of the operands, in the settings."""
+_WAIT_WORDS = 2**OPERANDS_START - 1
 
 Kind = TypeVar("Kind", bound=Instruction)
 Cached = TypeVar("Cached", bound=Callable[..., Any])
@@ -189,77 +191,94 @@ def pack(kind: type[Instruction], settings: int, changed: int) -> bytes:
     return struct.pack(f"<{len(code)}H", *code)
 
 
-class _Last:
-    """The operands of the last instruction of one kind, as values and as settings with no waits."""
+class _Translator:
+    """Turns the instructions of one kind into settings, and back.
+
+    An ``activate`` has some fifty operands, but it mostly differs from a recent one only in its
+    addresses and waits. So what the other operands come to is remembered.
+    """
 
     def __init__(self, kind: type[Instruction], config: Config) -> None:
-        self.kind = kind
-        self.config = config
-        self.settings = default_settings(kind, config)
-        self.values: dict[str, Any] = {}
-        """Those that are left out have their defaults."""
-        self.fields = {field.name: field for field in fields(kind, config)}
-        self.masks = masks(kind, config)
-        self.legal_bits = legal_bits(kind, config)
-        self._in_word = _fields_by_word(kind, config)
+        self._kind = kind
+        self._config = config
+        self._fields = {field.name: field for field in fields(kind, config)}
+        self._addresses = [f for f in self._fields.values() if f.operand.role is ADDRESS]
+        self._others = [f for f in self._fields.values() if f.operand.role is not ADDRESS]
+        self._bits_of_others = sum(field.mask for field in self._others)
+        remembered = lru_cache(maxsize=4096)
+        self._remembered_settings = remembered(self._settings_of_others)
+        self._remembered_instruction = remembered(self._instruction_of_others)
+        self._remembered_words = remembered(self._words_named)
 
-    def take(self, instruction: Instruction) -> None:
-        """Go on to the operands of ``instruction``."""
-        values = vars(instruction).copy()
-        values.pop("waits", None)
-        settings = self.settings
-        for name in self.values.keys() - values.keys():
-            field = self.fields[name]
-            settings = field.insert(settings, field.operand.default)
-        for name, value in values.items():
-            if value != self.values.get(name):
-                field = self.fields[name]
-                if value != field.operand.default:
-                    field.check(int(value), self.config)
+    def settings(self, instruction: Instruction) -> int:
+        """Those of ``instruction``. An operand out of range raises an error."""
+        others = vars(instruction).copy()
+        settings = _wait_bits(tuple(others.pop("waits", NO_WAITS)))
+        for field in self._addresses:
+            if address := int(others.pop(field.name, 0)):
+                field.check(address, self._config)
+                settings |= address << field.start
+        return settings | self._remembered_settings(tuple(others.items()))
+
+    def _settings_of_others(self, others: tuple[tuple[str, int], ...]) -> int:
+        settings = default_settings(self._kind, self._config)
+        for name, value in others:
+            field = self._fields[name]
+            if value != field.operand.default:
+                field.check(int(value), self._config)
                 settings = field.insert(settings, int(value))
-        self.settings = settings
-        self.values = values
+        return settings
 
-    def take_code(self, header: int, code: Iterator[int]) -> Instruction:
-        """Go on to the instruction that ``header`` and the next words of ``code`` stand for."""
-        settings = self.settings
-        changed: list[Field] = []
-        mask = header - self.kind.opcode
-        for places, legal in zip(self.masks, self.legal_bits, strict=True):
-            if mask & ~legal:
-                raise Error(f"a mask names a word that a {self.kind.mnemonic} does not have")
-            for bit in _ones(mask % 2**MORE_BIT):
-                start = places[bit] * WORD_BITS
-                settings = settings & ~(_WORD_MASK << start) | next(code) << start
-                changed += self._in_word[places[bit]]
+    def instruction(self, settings: int) -> Instruction:
+        """The one that has ``settings``. An operand out of range raises an error."""
+        at_zero = self._remembered_instruction(settings & self._bits_of_others)
+        addresses = {}
+        for field in self._addresses:
+            if address := (settings & field.mask) >> field.start:
+                field.check(address, self._config)
+                addresses[field.name] = address
+        return at_zero.but(waits=_waits(settings & _WAIT_WORDS), **addresses)
+
+    def _instruction_of_others(self, settings: int) -> Instruction:
+        others = {}
+        changed = settings ^ default_settings(self._kind, self._config)
+        for field in self._others:
+            if changed & field.mask:
+                others[field.name] = field.extract(settings)
+                field.check(others[field.name], self._config)
+        return self._kind(**others)
+
+    def read(self, header: int, code: Iterator[int], last: int) -> int:
+        """The settings that ``header`` and the next words of ``code`` make of the ``last`` ones."""
+        settings = last & ~_WAIT_WORDS
+        mask = header - self._kind.opcode
+        for number in count():
+            starts, kept = self._remembered_words(number, mask)
+            settings &= kept
+            for start in starts:
+                settings |= next(code) << start
             if not mask >> MORE_BIT:
                 break
             mask = next(code)
-        differences = settings ^ self.settings
-        for field in changed:
-            if differences & field.mask:
-                differences &= ~field.mask  # It may lie in two words.
-                value = self.values[field.name] = field.extract(settings)
-                field.check(value, self.config)
-                if value == field.operand.default:
-                    del self.values[field.name]
-        self.settings = settings >> OPERANDS_START << OPERANDS_START
-        return self.kind(waits=_waits(settings ^ self.settings), **self.values)
+        return settings
+
+    def _words_named(self, number: int, mask: int) -> tuple[list[int], int]:
+        """The first bit of each word that a mask names, and ones in the bits of all others."""
+        if mask & ~legal_bits(self._kind, self._config)[number]:
+            raise Error(f"a mask names a word that a {self._kind.mnemonic} does not have")
+        places = masks(self._kind, self._config)[number]
+        starts = [word * WORD_BITS for bit, word in places.items() if mask >> bit & 1]
+        return starts, ~sum(_WORD_MASK << start for start in starts)
 
 
-@_cached
-def _fields_by_word(kind: type[Instruction], config: Config) -> list[list[Field]]:
-    """For each word of the settings, the fields that have bits in it."""
-    return [
-        [field for field in fields(kind, config) if field.mask >> word * WORD_BITS & _WORD_MASK]
-        for word in range(words(kind, config))
-    ]
+@lru_cache(maxsize=16)
+def _translators(config: Config) -> dict[type[Instruction], _Translator]:
+    return {kind: _Translator(kind, config) for kind in INSTRUCTIONS}
 
 
-@_cached
-def _ones(mask: int) -> list[int]:
-    """The positions of the bits that are set, lowest first."""
-    return [bit for bit in range(mask.bit_length()) if mask >> bit & 1]
+def _defaults(config: Config) -> dict[type[Instruction], int]:
+    """The settings of each kind at the start of a run."""
+    return {kind: default_settings(kind, config) for kind in INSTRUCTIONS}
 
 
 @lru_cache(maxsize=4096)
@@ -286,20 +305,18 @@ class Encoder:
     def __init__(self, config: Config, *, anywhere: bool = False) -> None:
         self._config = config
         self._unknown = set(INSTRUCTIONS if anywhere else ())
-        self._last = {kind: _Last(kind, config) for kind in INSTRUCTIONS}
+        self._translators = _translators(config)
+        self._last = _defaults(config)
 
     def encode(self, instruction: Instruction) -> bytes:
         """The code of the next instruction. An operand out of range raises an error."""
-        waits = _wait_bits(tuple(instruction.waits))
         kind = type(instruction)
-        last = self._last[kind]
-        before = last.settings
-        last.take(instruction)
-        settings = last.settings | waits
-        changed = settings ^ before
+        settings = self._translators[kind].settings(instruction)
+        changed = settings ^ self._last[kind]
+        self._last[kind] = settings & ~_WAIT_WORDS
         if kind in self._unknown:
             self._unknown.remove(kind)
-            changed |= sum(field.mask for field in last.fields.values())
+            changed |= sum(field.mask for field in fields(kind, self._config))
         return pack(kind, settings, changed)
 
 
@@ -347,15 +364,19 @@ def lengths(code: bytes) -> Iterator[int]:
 
 def decode(code: bytes, config: Config) -> Iterator[Instruction]:
     """The instructions in ``code``. An illegal one raises an error when its turn comes."""
-    lasts = {kind.opcode: _Last(kind, config) for kind in INSTRUCTIONS}
+    kinds = {kind.opcode: kind for kind in INSTRUCTIONS}
+    translators = _translators(config)
+    last = _defaults(config)
     stream = iter(_words(code))
     for header in stream:
         opcode = header % 2**OPCODE_BITS
-        if opcode not in lasts:
+        if opcode not in kinds:
             raise Error(f"illegal opcode {opcode}")
+        kind = kinds[opcode]
         try:
-            yield lasts[opcode].take_code(header, stream)
+            last[kind] = translators[kind].read(header, stream, last[kind])
         except StopIteration:
-            raise Error(f"the code ends within a {lasts[opcode].kind.mnemonic}") from None
+            raise Error(f"the code ends within a {kind.mnemonic}") from None
+        yield translators[kind].instruction(last[kind])
     if len(code) % WORD_BYTES:
         raise Error("the code ends within a word")

@@ -13,7 +13,7 @@ what is known at second hand, too. Leaving out the units that play no part::
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from operator import le
 from typing import NamedTuple
 
@@ -46,9 +46,9 @@ class _Dealt(NamedTuple):
     """The tiles that it pushes or pops."""
 
 
-def _join(*clocks: Iterable[int]) -> Clock:
-    """What is known if each of ``clocks`` is."""
-    return tuple(map(max, START, *clocks))
+def _join(one: Clock, other: Clock) -> Clock:
+    """What is known if both clocks are."""
+    return other if one is START else tuple(map(max, one, other))
 
 
 class _Units:
@@ -75,12 +75,12 @@ class _Units:
 
     def _run(self, unit: Unit) -> Event:
         position, needs, tiles = self.queues[unit].popleft()
-        awaited = [self.finished[other][need] for other, need in enumerate(needs) if need]
-        start = _join(self.started[unit][-1], *awaited)
+        start = self.started[unit][-1]
+        for other, need in enumerate(needs):
+            if need > start[other]:
+                start = _join(start, self.finished[other][need])
         self.counts[unit] += 1
-        end = list(_join(start, self.finished[unit][-1]))
-        end[unit] = self.counts[unit]
-        known: list[Iterable[int]] = [end]
+        end = (*start[:unit], self.counts[unit], *start[unit + 1 :])
         if unit is Unit.READ_WEIGHTS:
             self.pushed.append(self.pushed[-1] + tiles)
         elif unit is Unit.MATRIX:
@@ -88,10 +88,10 @@ class _Units:
             # tiles has started, and it has finished if none of its tiles is left.
             self.popped += tiles
             weights = Unit.READ_WEIGHTS
-            known.append(self.started[weights][bisect_left(self.pushed, self.popped)])
-            known.append(self.finished[weights][bisect_right(self.pushed, self.popped) - 1])
+            end = _join(end, self.started[weights][bisect_left(self.pushed, self.popped)])
+            end = _join(end, self.finished[weights][bisect_right(self.pushed, self.popped) - 1])
         self.started[unit].append(start)
-        self.finished[unit].append(_join(*known))
+        self.finished[unit].append(end)
         return Event(position, unit, start)
 
     def run(self) -> Iterator[Event]:

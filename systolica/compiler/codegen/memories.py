@@ -47,6 +47,8 @@ class Memories:
         self.tensor_bytes = placement.host_size
         """What the tensors that are not resident take of host memory."""
         self._stored: dict[Hashable, Stored] = {}
+        self._added: dict[Storage, int] = {}
+        """The address of each constant tensor. Finding that in the pool reads all its bytes."""
 
     def smallest(self, tiles: Weights, zero_point: int) -> Stored:
         """``tiles`` in their smallest format. Those that come again, as in stripes, are known."""
@@ -65,6 +67,8 @@ class Memories:
 
     def host_address(self, storage: Storage) -> int:
         """Where a storage lies in host memory. Unless it is constant, that counts from TENSORS."""
-        if storage.data is not None:
-            return self.add_constant(storage.data)
-        return TENSORS + self._placement.host[storage]
+        if storage.data is None:
+            return TENSORS + self._placement.host[storage]
+        if storage not in self._added:
+            self._added[storage] = self.add_constant(storage.data)
+        return self._added[storage]

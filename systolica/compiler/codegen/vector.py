@@ -11,7 +11,6 @@ A plain copy onto the chip or off it needs no ``activate``: the transfer itself 
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from systolica.compiler.codegen.activate import (
     Operands,
@@ -146,4 +145,5 @@ def _suits_dma(room: Room, source: Tensor, result: Tensor) -> bool:
 
 def _inner(view: Tensor, rank: int) -> Tensor:
     """A task's view without the outer axes, of which it has one index each."""
-    return replace(view, shape=view.shape[rank - LOOPS :], strides=view.strides[rank - LOOPS :])
+    inner = slice(rank - LOOPS, None)
+    return Tensor(view.storage, view.dtype, view.shape[inner], view.strides[inner], view.offset)

@@ -171,10 +171,19 @@ class Tensor:
 
     def _view(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Tensor":
         """Let numpy work out a view, on a stand-in array that is never read."""
-        before = as_strided(np.empty(1, self.dtype), self.shape, self.strides)
+        before, address = _stand_in(self.dtype, self.shape, self.strides)
         after = change(before)
-        offset = self.offset + after.ctypes.data - before.ctypes.data
-        return replace(self, shape=after.shape, strides=after.strides, offset=offset)
+        offset = self.offset + after.ctypes.data - address
+        return Tensor(self.storage, self.dtype, after.shape, after.strides, offset)
+
+
+@lru_cache(maxsize=4096)
+def _stand_in(
+    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[NDArray[Any], int]:
+    """An array that has no memory beyond its first value, and the address of that."""
+    array = as_strided(np.empty(1, dtype), shape, strides)
+    return array, array.ctypes.data
 
 
 @lru_cache(maxsize=4096)

@@ -60,15 +60,6 @@ class Draft(NamedTuple):
     """The contents of the look-up table that it loads."""
 
 
-class _Choice(NamedTuple):
-    """An instruction that could be next. The least is taken."""
-
-    start: float
-    deadline: int
-    """Of two instructions that could both start, the one that the array needs sooner goes first."""
-    number: int
-
-
 def schedule(drafts: Sequence[Draft], config: Config) -> list[Draft]:
     """The drafts, sorted and with waits. Run in parallel, they do what they did one by one.
 
@@ -78,9 +69,11 @@ def schedule(drafts: Sequence[Draft], config: Config) -> list[Draft]:
     code = [draft.instruction for draft in drafts]
     streams = [(draft.instruction.unit, draft.stream) for draft in drafts]
     earlier = waits.dependencies(code, streams, config)
-    starts = _starts(drafts, streams, earlier, config)
+    costs = list(cost.cycles_of_each(code, config))
+    deadlines = _deadlines(drafts, streams, earlier)
+    starts = _starts(drafts, _Heads(code, streams, earlier), deadlines, costs, config)
     earliest = dict(starts)
-    _defer_reads(drafts, earlier, starts, config)
+    _defer_reads(drafts, earlier, starts, costs)
     _spread_constants(drafts, earliest, starts, config)
     order = sorted(starts, key=starts.__getitem__)
 
@@ -97,62 +90,97 @@ def schedule(drafts: Sequence[Draft], config: Config) -> list[Draft]:
     return [Draft(instruction, drafts[index].layer) for index, instruction in finished]
 
 
+class _Heads:
+    """The first instruction of each stream that has not started.
+
+    A ``read_weights`` is in no stream here: it starts with the ``matrix_multiply`` after it.
+    """
+
+    def __init__(
+        self, code: Sequence[Instruction], streams: Sequence[Hashable], earlier: Dependencies
+    ) -> None:
+        self._code = code
+        self._streams = streams
+        self._earlier = earlier
+        self._finishes: dict[int, float] = {}
+        self.ready: dict[int, float] = {}
+        """The heads that can start, with the finish of all that they wait for."""
+        self._held_up: dict[int, list[int]] = {}
+        """The other heads, by an instruction that each waits for and that has not started."""
+        queues: dict[Hashable, list[int]] = {}
+        for index, instruction in enumerate(code):
+            if not isinstance(instruction, isa.ReadWeights):
+                queues.setdefault(streams[index], []).append(index)
+        self._queues = {stream: iter(queue) for stream, queue in queues.items()}
+        for queue in self._queues.values():
+            self._offer(next(queue))
+
+    def start(self, head: int, finish: float) -> tuple[int, ...]:
+        """Take a ready head out of its stream. Returns the instructions that start with it."""
+        del self.ready[head]
+        started = self._with_its_weights(head)
+        for index in started:
+            self._finishes[index] = finish
+        for index in started:
+            for other in self._held_up.pop(index, ()):
+                self._offer(other)
+        if (following := next(self._queues[self._streams[head]], None)) is not None:
+            self._offer(following)
+        return started
+
+    def _with_its_weights(self, head: int) -> tuple[int, ...]:
+        return (head - 1, head) if isinstance(self._code[head], isa.MatrixMultiply) else (head,)
+
+    def _offer(self, head: int) -> None:
+        last = 0.0
+        for index in self._with_its_weights(head):
+            for other in self._earlier[index]:
+                if (finish := self._finishes.get(other)) is None:
+                    self._held_up.setdefault(other, []).append(head)
+                    return
+                if finish > last:
+                    last = finish
+        self.ready[head] = last
+
+
 def _starts(
-    drafts: Sequence[Draft], streams: Sequence[Hashable], earlier: Dependencies, config: Config
+    drafts: Sequence[Draft],
+    heads: _Heads,
+    deadlines: list[int],
+    costs: list[cost.Cycles],
+    config: Config,
 ) -> dict[int, float]:
-    """When each instruction starts, if the first that can start is always taken next."""
-    queues: dict[Hashable, deque[int]] = {}
-    for index, draft in enumerate(drafts):
-        if not isinstance(draft.instruction, isa.ReadWeights):
-            queues.setdefault(streams[index], deque()).append(index)
+    """When each instruction starts, if the first that can start is always taken next.
+
+    Of two that could both start, the one that the array needs sooner goes first.
+    """
+    units = [draft.instruction.unit for draft in drafts]
     unit_free: dict[Unit | None, float] = dict.fromkeys((*Unit, None), 0.0)
-    finishes: dict[int, float] = {}
     starts: dict[int, float] = {}
-    ready: dict[int, float] = {}  # Heads of queues, with the finish of all that they wait for.
-    deadlines = _deadlines(drafts, streams, earlier)
     now = 0.0
     weight_port_free = 0.0
 
-    def with_its_weights(index: int) -> tuple[int, ...]:
-        return (index - 1, index) if drafts[index].instruction.unit is Unit.MATRIX else (index,)
+    def choice(index: int) -> tuple[float, int, int]:
+        if units[index] is None:
+            return 0.0, 0, index
+        return max(heads.ready[index], unit_free[units[index]]), deadlines[index], index
 
-    def choice(index: int) -> _Choice:
-        unit = drafts[index].instruction.unit
-        if unit is None:
-            return _Choice(0.0, 0, index)
-        return _Choice(max(ready[index], unit_free[unit]), deadlines[index], index)
-
-    while queues:
-        for queue in queues.values():
-            head = queue[0]
-            if head not in ready:
-                awaited = [other for index in with_its_weights(head) for other in earlier[index]]
-                if all(other in finishes for other in awaited):
-                    ready[head] = max((finishes[other] for other in awaited), default=0.0)
-
-        start, _, index = min(map(choice, ready))
+    while heads.ready:
+        start, _, index = min(map(choice, heads.ready))
         instruction = drafts[index].instruction
-        busy, latency = cost.cycles(instruction, config)
+        busy, latency = costs[index]
         read = drafts[index - 1].instruction
         if isinstance(instruction, isa.MatrixMultiply) and isinstance(read, isa.ReadWeights):
             busy = cost.multiply_cycles(instruction, read, config, start - weight_port_free)
             if not read.from_buffer:
                 weight_port_free = start + busy
-        is_vector_work = (
-            instruction.unit is Unit.ACTIVATE and drafts[index].stream is not Stream.ARRAY
-        )
+        is_vector_work = units[index] is Unit.ACTIVATE and drafts[index].stream is not Stream.ARRAY
         if is_vector_work and unit_free[Unit.MATRIX] > start:
             busy *= BESIDE_THE_ARRAY
-        unit_free[instruction.unit] = start + busy
+        unit_free[units[index]] = start + busy
         now = max(now, start)
-        for each in with_its_weights(index):
+        for each in heads.start(index, finish=start + busy + latency):
             starts[each] = now
-            finishes[each] = start + busy + latency
-
-        del ready[index]
-        queues[streams[index]].popleft()
-        if not queues[streams[index]]:
-            del queues[streams[index]]
     return starts
 
 
@@ -176,7 +204,10 @@ def _deadlines(
 
 
 def _defer_reads(
-    drafts: Sequence[Draft], earlier: Dependencies, starts: dict[int, float], config: Config
+    drafts: Sequence[Draft],
+    earlier: Dependencies,
+    starts: dict[int, float],
+    costs: list[cost.Cycles],
 ) -> None:
     """Move each read of host memory later, to shortly before its data is needed.
 
@@ -189,7 +220,7 @@ def _defer_reads(
     for index in reversed(starts):
         draft = drafts[index]
         if draft.instruction.unit is Unit.READ_HOST:
-            busy, latency = cost.cycles(draft.instruction, config)
+            busy, latency = costs[index]
             latest = min(needed_at[index] - MARGIN * latency, next_read[draft.stream])
             starts[index] = max(starts[index], latest - MARGIN * busy)
             next_read[draft.stream] = starts[index]

@@ -78,10 +78,12 @@ class Channels:
 
     def at(self, access: Access) -> NDArray[np.intp]:
         """The channel at each position of ``access``."""
+        return np.tile(self._one_round(access), ceil_div(access.count, self.count))[: access.count]
+
+    def _one_round(self, access: Access) -> NDArray[np.intp]:
+        """The same until they repeat. A flat view may pass the channels a million times."""
         first = access.view.offset // access.view.dtype.itemsize
-        # A flat view may pass the channels a million times, so only one round is worked out.
-        one_round = first + np.arange(min(access.count, self.count)) * access.is_run
-        return np.tile(one_round % self.count, ceil_div(access.count, self.count))[: access.count]
+        return (first + np.arange(min(access.count, self.count)) * access.is_run) % self.count
 
     def constants(self, access: Access) -> tuple[Flags, NDArray[np.int64]]:
         """For each position of ``access``, whether it is constant, and its value or else 0."""
@@ -94,6 +96,10 @@ class Channels:
         self.varies[channels[~known]] = True
         np.minimum.at(self.low, channels, values)
         np.maximum.at(self.high, channels, values)
+
+    def vary(self, access: Access) -> None:
+        """Note that an operation writes no constant."""
+        self.varies[self._one_round(access)] = True
 
     def pruned(self, access: Access, count: int) -> Tensor:
         """The view of ``access``, with ``count`` positions, once only needed channels are left."""

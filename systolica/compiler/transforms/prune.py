@@ -128,6 +128,9 @@ class _Pruner:
         """Step 1."""
         for op, accesses in self._accesses.items():
             *inputs, output = accesses.values()
+            if not isinstance(op, Convolution) and self._of(inputs[0]).varies.all():
+                self._of(output).vary(output)
+                continue
             flags, values = zip(*(self._of(each).constants(each) for each in inputs), strict=True)
             known = np.all(flags, axis=0)
             added: Integers | int = 0
@@ -173,10 +176,13 @@ class _Pruner:
                 if round_up(int(each.needed.sum()), tile) >= each.count:
                     each.needed[:] = True
 
+    def _needs_all(self, op: Prunable) -> bool:
+        return all(self._of(access).needed.all() for access in self._accesses[op].values())
+
     def _spread_need(self, op: Prunable) -> None:
-        accesses = self._accesses[op]
-        if all(self._of(access).needed.all() for access in accesses.values()):
+        if self._needs_all(op):
             return
+        accesses = self._accesses[op]
         if isinstance(op, Convolution) and op.groups == 1:
             outputs = self._needed(accesses["output"])
             inputs = self._reads[op][outputs].any(axis=0) | self._needed(accesses["input"])
@@ -192,7 +198,7 @@ class _Pruner:
 
     def pruned(self, op: Operation) -> Operation | None:
         """Step 3, for one operation. It is None if none of its channels is needed."""
-        if not isinstance(op, Prunable) or op not in self._accesses:
+        if not isinstance(op, Prunable) or op not in self._accesses or self._needs_all(op):
             return op
         accesses = self._accesses[op]
         outputs = self._needed(accesses["output"])

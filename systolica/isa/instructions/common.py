@@ -90,4 +90,6 @@ class Instruction:
 
     def but(self, **changes: Any) -> Self:
         """A copy with some other operands. It is quicker than ``dataclasses.replace``."""
-        return type(self)(**vars(self) | changes)
+        copy = type(self)(**changes)
+        object.__setattr__(copy, "__dict__", vars(self) | changes)
+        return copy
