@@ -30,7 +30,7 @@ def run(
     program's own. The command and all that it starts end when this call or this process does.
     """
     with (
-        _guarded_group() as group,
+        guarded_group() as group,
         subprocess.Popen(
             command,
             cwd=folder,
@@ -73,7 +73,7 @@ def run_module(
 
 
 @contextmanager
-def _guarded_group() -> Iterator[int]:
+def guarded_group() -> Iterator[int]:
     """A new process group, which is killed as soon as this process is gone.
 
     After SIGKILL a process runs no code, so another must do it. The group's first member is a

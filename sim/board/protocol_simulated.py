@@ -12,7 +12,7 @@ import re
 import shutil
 import struct
 import subprocess
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -87,12 +87,16 @@ class Serial(serial.SerialBase):
 
     def _launch(self) -> None:
         command = [str(self.simulator()), *self._arguments]
-        self._process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, process_group=0)
+        # One exchange can take minutes, so the harness must not wait for its input to end.
+        with ExitStack() as running:
+            group = running.enter_context(processes.guarded_group())
+            self._process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, process_group=group)
+            running.callback(_stop, self._process)
+            self._stop = forks.finalize(self, running.pop_all().close)
         assert self._process.stdin and self._process.stdout
         self._requests = self._process.stdin
         self._answers = self._process.stdout
         forks.keep_private(self._requests, self._answers)
-        self._stop = forks.finalize(self, partial(_stop, self._process))
         try:
             self._exchange("s", b"")
         except OSError as error:

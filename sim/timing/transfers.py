@@ -1,7 +1,6 @@
 """The two units that copy between host memory and the buffer, burst by burst."""
 
 import math
-from array import array
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -100,14 +99,14 @@ class DmaIn(Port):
         self._channel = _channel(machine, writes=False)
         if machine.shared:
             machine.shared.catch_up = self.catch_up
-        self._places = array("q")
+        self._places = Log()
         """Where each burst starts in a shared memory."""
         self._offers = False
         """Whether a burst's address waits for the port to take it."""
-        self._firsts = array("q", [0])
+        self._firsts = Log([0])
         """The first beat of each burst, and then the number of beats."""
-        self._soonest = array("q")
-        self._asked = array("q")
+        self._soonest = Log()
+        self._asked = Log()
         """When each burst is asked for."""
         self._arrived = deque([(LONG_AGO, LONG_AGO)])
         """From each of these beats on, a beat arrives in its number plus a delay."""
@@ -179,7 +178,7 @@ class DmaIn(Port):
             awaited = len(self._soonest) + before_last_run - 1
             total = firsts.pop()
             firsts.fromlist([total + beat for beat in bursts])
-            self._soonest += array("q", [taken + latencies.ASK]) * (len(bursts) - 1)
+            self._soonest += Log([taken + latencies.ASK]) * (len(bursts) - 1)
             self.needs.frombytes(needs.tobytes())
             self._ends.append(firsts[-1])
 

@@ -304,8 +304,9 @@ class Fetcher:
         config = self._config
         pushed = self._machine.pushed
         banks = self._machine.banks
+        free = self._after_last_tile(i)
         for tile in banks.of(_parcels(i, config) + banks.origins[Kind.READ]):
-            room = max(self._after_last_tile(i), (yield from self._room()))
+            room = max(free, (yield from self._room()))
             opens = room
             if i.transpose:
                 # The transposer has two halves, so this tile needs the second last one gone.
@@ -315,6 +316,7 @@ class Fetcher:
                 pushed.append(max(self._accepted + latencies.TRANSPOSE, room) + config.rows - 1)
             else:
                 pushed.append(self._accepted)
+            free = pushed[-1] + 1
         self._finish_reading()
 
     def _read_tile(self, banks: Integers, taken: int, opens: int) -> Process:

@@ -45,12 +45,10 @@ def _share_selects(logic: Logic, updates: list[Update], depth: int) -> Iterator[
     tests = Counter(choice.select for choice in choices if choice)
     tests.update(update.conditions[depth].bit for update in updates if update.conditions[depth:])
     for update, choice in zip(updates, choices, strict=True):
-        if not choice or update.address or tests[choice.select] < FEWEST_CHOICES:
+        if choice and not update.address and tests[choice.select] >= FEWEST_CHOICES:
+            yield from update.split(choice)
+        else:
             yield update
-            continue
-        for wanted, value in (True, choice.if_set), (False, choice.if_clear):
-            conditions = (*update.conditions, Condition(choice.select, wanted))
-            yield Update(conditions, update.target, value)
 
 
 def _share_terms(logic: Logic, updates: list[Update], depth: int) -> Iterator[Update]:

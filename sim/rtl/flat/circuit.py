@@ -52,6 +52,14 @@ class Update(NamedTuple):
     value: Bits
     address: Bits | None = None
 
+    def split(self, choice: Choice) -> list["Update"]:
+        """An update for each side of ``choice``, which must be what this one stores."""
+        sides = {True: choice.if_set, False: choice.if_clear}
+        return [
+            self._replace(conditions=(*self.conditions, Condition(choice.select, side)), value=bits)
+            for side, bits in sides.items()
+        ]
+
 
 class Origin(NamedTuple):
     """Where a register comes from."""

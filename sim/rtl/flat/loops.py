@@ -100,10 +100,7 @@ class Loops:
         branches = [first]
         choice = self._logic.as_choice(first.value)
         if choice and own.isdisjoint(self._logic.sources((choice.select,))):
-            branches = [
-                Update((*first.conditions, Condition(choice.select, wanted)), first.target, value)
-                for wanted, value in ((True, choice.if_set), (False, choice.if_clear))
-            ]
+            branches = first.split(choice)
         rolled = []
         for branch in branches:
             outside: Conditions = ()

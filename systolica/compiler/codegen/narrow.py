@@ -61,12 +61,15 @@ def narrowed(
     second = _times(_operand(i.second_type, i.second_offset), (i.second_multiplier,) * 2)
     limits = i.minimum, i.maximum
     proof = _proof(requantize, _values(i), second if adds else (0, 0), limits)
-    if sums_of and not proof.holds.all():
+    if proof.holds.all():
+        return requantize
+    if sums_of:
         proof = _proof_from_weights(sums_of, limits) or proof
     holds = proof.holds[channels.start : channels.stop] if len(proof.holds) > 1 else proof.holds
     return proof.requantize if holds.all() else None
 
 
+@lru_cache(maxsize=256)
 def _operand(kind: int, offset: int) -> Ends:
     values = Type(kind).range
     return values[0] + offset, values[-1] + offset

@@ -19,8 +19,10 @@ def softmax(scores: Array, *mask: Array) -> Array:
     """Along the last axis. A row that is all minus infinity gets equal shares, not NaN."""
     if mask:
         scores = np.maximum(scores + mask[0], LOWEST)
-    terms = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return np.asarray(terms / terms.sum(axis=-1, keepdims=True))
+    terms: Array = scores - scores.max(axis=-1, keepdims=True)
+    np.exp(terms, out=terms)
+    terms /= terms.sum(axis=-1, keepdims=True)
+    return terms
 
 
 def softmax_gradient(gradient: Array, shares: Array) -> Array:

@@ -100,10 +100,10 @@ def place(kernels: Sequence[Kernel], ports: Sequence[Storage], config: Config) -
     host_size = max((address + storage.size for storage, address in host.items()), default=0)
     copies = [storage for storage in buffer if storage not in written]
     floors = _floors(rounds, buffer, lives, ceilings)
+    rooms = [Room.above(*pair, config, buffer) for pair in zip(floors, needs, strict=True)]
     for index, *others in rounds:
         if not others and streams_weights_again(kernels[index].head, buffer, config):
-            needs[index] = (config.buffer_bytes - floors[index]) * 3 // 4
-    rooms = [Room.above(*pair, config, buffer) for pair in zip(floors, needs, strict=True)]
+            rooms[index] = rooms[index].widened()
     return Placement(buffer, host, round_up(host_size, config.host_bus_bytes), copies, rooms)
 
 

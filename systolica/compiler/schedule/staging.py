@@ -17,7 +17,7 @@ weights are held. ``holding.py`` says when a layer gets other shares.
 """
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -45,6 +45,8 @@ class Room:
     residents: Container[Storage]
     floor: int
     top: int
+    for_long_tasks: bool = False
+    """Whether the operands have more than their share, because each task reads its weights anew."""
 
     @classmethod
     def above(cls, floor: int, least: int, config: Config, residents: Container[Storage]) -> Self:
@@ -55,6 +57,12 @@ class Room:
         if config.buffer_bytes - top < LEAST_RING:
             top = config.buffer_bytes
         return cls(config, residents, floor, top)
+
+    def widened(self) -> Self:
+        """The room with three quarters for the operands, if that is more than they usually get."""
+        share = (self.config.buffer_bytes - self.floor) * 3 // 4
+        room = self.above(self.floor, share, self.config, self.residents)
+        return replace(room, for_long_tasks=room.capacity > least_staging(self.config))
 
     @property
     def operands(self) -> range:

@@ -24,10 +24,8 @@ from systolica.compiler.ir.spans import part_sizes
 from systolica.compiler.mappings import mappings_for
 from systolica.compiler.mappings.mapping import Mapping
 from systolica.compiler.mappings.planes import planes_lie_apart
-from systolica.compiler.schedule.holding import streams_weights_again
 from systolica.compiler.schedule.staging import (
     Room,
-    least_staging,
     parameter_bytes,
     tasks_in_flight,
 )
@@ -111,7 +109,8 @@ def _likeness(kernel: Kernel, room: Room, ends: Ends) -> Hashable:
     return (
         (type(quickest), quickest.tile_cycles, op.shared_pixels),
         (op.weights.shape, op.weights.dtype, op.weight_planes, op.stride, op.dilation, op.padding),
-        (room.capacity, room.top, ends, kernel.adds_to_sums, planes_lie_apart(op, room.config)),
+        (room.capacity, room.top, room.for_long_tasks),
+        (ends, kernel.adds_to_sums, planes_lie_apart(op, room.config)),
         tuple((len(operands(link)), parameter_bytes(link.requantize, 1)) for link in chain),
         tuple((view.shape, view.strides, view.dtype, room.is_resident(view)) for view in views),
     )
@@ -120,9 +119,7 @@ def _likeness(kernel: Kernel, room: Room, ends: Ends) -> Hashable:
 def _search(room: Room, kernel: Kernel, ends: Ends, task_price: int) -> TaskPlan:
     op, config = kernel.convolution, room.config
     _, height, width, channels = op.output.shape
-    has_more_room = room.capacity > least_staging(config)
-    streams_again = has_more_room and streams_weights_again(op, room.residents, config)
-    byte_price = BYTE_PRICE_ALONE if ends.alone and not streams_again else BYTE_PRICE
+    byte_price = BYTE_PRICE_ALONE if ends.alone and not room.for_long_tasks else BYTE_PRICE
     found: list[TaskPlan] = []
     for mapping in mappings_for(op, config):
         most = min(_most_rows(op, config) // mapping.planes, MAX_COUNT)
@@ -137,7 +134,7 @@ def _search(room: Room, kernel: Kernel, ends: Ends, task_price: int) -> TaskPlan
             tasks = Tasks(room, kernel, mapping, groups, heights.ravel(), widths.ravel(), hold=hold)
             found += _best(tasks, ends, task_price, byte_price)
         # Later mappings are slower in themselves. They pay only if they make room for full tiles.
-        ample = mapping.ample_pixels() * (MORE_PIXELS if streams_again else 1)
+        ample = mapping.ample_pixels() * (MORE_PIXELS if room.for_long_tasks else 1)
         if any(t.staged <= room.budget and t.height * t.width >= ample for t in found):
             break
     if not found:

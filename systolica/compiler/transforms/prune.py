@@ -168,13 +168,15 @@ class _Pruner:
 
     def find_needed(self, tile: int) -> None:
         """Step 2. A storage keeps all its channels unless fewer take fewer times ``tile``."""
+        open_ops = list(self._accesses)
         count = -1
         while count != (count := sum(int(each.needed.sum()) for each in self._channels.values())):
-            for op in [*reversed(self._accesses), *self._accesses]:
+            for op in [*reversed(open_ops), *open_ops]:
                 self._spread_need(op)
             for each in self._channels.values():
                 if round_up(int(each.needed.sum()), tile) >= each.count:
                     each.needed[:] = True
+            open_ops = [op for op in open_ops if not self._needs_all(op)]
 
     def _needs_all(self, op: Prunable) -> bool:
         return all(self._of(access).needed.all() for access in self._accesses[op].values())
