@@ -59,7 +59,7 @@ def with_partners(*code):
 
 
 @cache
-def waiting_program(waiter, awaited, distance):
+def waiting_program(waiter, awaited, distance, earlier=()):
     """Two instructions of a unit, of which the second is held up; the waiter; a tag at its end."""
     blocker = next(unit for unit in SLOW if unit not in (waiter.unit, awaited))
     code = [
@@ -71,7 +71,7 @@ def waiting_program(waiter, awaited, distance):
     ]
     # A multiply must not depend on the waiter's tile, since the waiter may be waiting for it.
     multiplies = [i for i in code if isinstance(i, isa.MatrixMultiply)]
-    return program_of(ODD, *partners(multiplies), *code, isa.Halt())
+    return program_of(ODD, *earlier, *partners(multiplies), *code, isa.Halt())
 
 
 @pytest.mark.parametrize("waiter", [*KINDS.values(), isa.Nop, isa.DebugTag])
@@ -85,6 +85,18 @@ def test_each_kind_waits_for_each_unit_and_no_longer(odd, waiter):
         assert ends == ends[:1] * len(ends)
         free, for_the_last, for_the_first = ends[0]
         assert max(free, for_the_first, SLOW_CYCLES) < for_the_last
+        assert awaited is waiter.unit or for_the_first < SLOW_CYCLES
+
+
+@pytest.mark.parametrize("waiter", [*KINDS.values(), isa.Nop, isa.DebugTag])
+def test_a_wait_compares_the_low_bits_of_the_counts(odd, waiter):
+    """A head start leaves those at zero, so here instructions are really run."""
+    lap = [KINDS[unit]() for unit in Unit]
+    for awaited, needed in product(Unit, [0b010101, 0b101010]):
+        earlier = *lap * (needed - 2), isa.Sync(), isa.DebugTag()
+        runs = (measure(odd, waiting_program(waiter, awaited, n, earlier), FAST) for n in (1, 2))
+        for_the_last, for_the_first = (run.trace[-1][1] - run.trace[0][1] for run in runs)
+        assert for_the_last > SLOW_CYCLES
         assert awaited is waiter.unit or for_the_first < SLOW_CYCLES
 
 

@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 
 from systolica.isa import instructions as isa
-from systolica.isa import packed
+from systolica.isa import latencies, packed
 from systolica.isa.config import ceil_div
 from systolica.isa.instructions import Type, Unit
 from systolica.isa.operands import COUNT_BITS
@@ -153,3 +153,12 @@ def test_the_decoder_gives_way_to_plain_tiles_and_back(odd):
         too_many = isa.MatrixMultiply(kernel_width=len(order) + 1)
         program = with_weights(stream + bytes(100), *order, too_many)
         assert fault(odd, program, FAST) == (Fault.DEADLOCK, len(order)), order
+
+
+def test_the_shortest_streams_fill_the_fetchers_queue_of_commands(odd):
+    """Longer reads use up the beats in flight first."""
+    stream = uniform(0, 1)
+    count = 3 * latencies.weight_commands_in_flight(ODD)
+    reads = *[read(stream, 1)] * count, isa.ReadWeights()
+    program = with_weights(stream + bytes(100), isa.MatrixMultiply(kernel_width=count + 1), *reads)
+    assert not fault(odd, program, {Setting.LATENCY: 200})
