@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from amaranth.back import rtlil as _rtlil_module  # type: ignore[attr-defined]
-from amaranth.hdl import Elaboratable, Signal, Value, _ast, _ir, _mem, _nir
+from amaranth.hdl import ClockDomain, Elaboratable, Signal, Value, _ast, _ir, _mem, _nir, _xfrm
 
 from systolica.errors import Error
 
@@ -23,6 +23,8 @@ _rtlil: Any = _rtlil_module
 _netlists: Any = _nir
 _trees: Any = _ast
 _memories: Any = _mem
+_designs: Any = _ir
+_transforms: Any = _xfrm
 Netlist: TypeAlias = Any
 Cell: TypeAlias = Any
 
@@ -74,10 +76,7 @@ def build_flat_netlist(
     design: Elaboratable, name: str, ports: Ports, platform: object = None
 ) -> Netlist:
     """As :func:`build_netlist`, but sooner: it does not work out the ports of the submodules."""
-    netlist = _netlists.Netlist()
-    prepared = _ir.Fragment.get(design, platform).prepare(ports, hierarchy=(name,))
-    _ir._emit_netlist(netlist, prepared)  # type: ignore[attr-defined]
-    netlist.check_comb_cycles()
+    _, netlist = _checked(_ir.Fragment.get(design, platform), name, ports)
     netlist.resolve_all_nets()
     return netlist
 
@@ -87,11 +86,42 @@ def prepare(fragment: Any, name: str, ports: Ports) -> tuple[Any, Ports]:
 
     With it come ``ports``, and a clock and a reset for each domain that the design does not define.
     """
-    prepared = fragment.prepare(ports, hierarchy=(name,))
-    netlist = _netlists.Netlist()
-    _ir._emit_netlist(netlist, prepared)  # type: ignore[attr-defined]
-    netlist.check_comb_cycles()
+    prepared, _ = _checked(fragment, name, ports)
     return prepared.fragment, {port: (value, flow) for port, value, flow in prepared.ports}
+
+
+class _SharingLowerer(_transforms.DomainLowerer):  # type: ignore[misc]
+    """Resolves clock domains, and copies an expression once for each module that uses it.
+
+    Amaranth's own class copies it for each use, and the netlist then has its cells as many times.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: dict[int, Value] = {}
+
+    def map_statements(self, fragment: Any, new_fragment: Any) -> None:
+        self._copies.clear()
+        super().map_statements(fragment, new_fragment)
+        self._copies.clear()
+
+    def on_value(self, value: Value) -> Value:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = super().on_value(value)
+        return self._copies[id(value)]
+
+
+def _checked(fragment: Any, name: str, ports: Ports) -> tuple[Any, Netlist]:
+    """What ``fragment.prepare`` gives, and the netlist that shows it to have no loop."""
+    listed = fragment._prepare_ports(ports)
+    for domain in fragment._propagate_domains(ClockDomain):
+        inputs = [signal for signal in (domain.clk, domain.rst) if signal is not None]
+        listed += [(None, signal, Direction.Input) for signal in inputs]
+    prepared = _designs.Design(_SharingLowerer()(fragment), listed, hierarchy=(name,))
+    netlist = _netlists.Netlist()
+    _designs._emit_netlist(netlist, prepared)
+    netlist.check_comb_cycles()
+    return prepared, netlist
 
 
 class Field(NamedTuple):

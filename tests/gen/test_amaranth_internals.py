@@ -1,7 +1,9 @@
-"""Only one module of the package uses Amaranth's private API."""
+"""The one module of the package that uses Amaranth's private API."""
 
 import ast
 from pathlib import Path
+
+from amaranth.hdl import Module, Signal
 
 import systolica
 from systolica.gen import amaranth_internals
@@ -37,3 +39,16 @@ def test_private_uses_are_in_one_module():
     allowed = found.pop(Path(amaranth_internals.__file__).resolve())
     assert {"amaranth.hdl._nir", "_MustUse__used"} <= set(allowed)
     assert found == {}
+
+
+def test_an_expression_with_many_uses_is_in_the_netlist_once():
+    m = Module()
+    a, b = Signal(8), Signal(8)
+    value = a
+    for _ in range(6):
+        value = value ^ value
+    m.d.comb += b.eq(value)
+    flow = amaranth_internals.Direction
+    ports = {"a": (a, flow.Input), "b": (b, flow.Output)}
+    cells = amaranth_internals.build_flat_netlist(m, "top", ports).cells
+    assert sum(isinstance(cell, amaranth_internals.Operator) for cell in cells) == 6
