@@ -26,6 +26,8 @@ PAGE = 2**16
 """Cycles that are kept at once."""
 MARGIN = 16
 """Cycles that are kept from the page before."""
+KEPT_BREAKS = 2**13
+"""In a port's flow of accesses. Nothing looks back further than the bursts that are in flight."""
 ROW_BANKS = 2
 HALVES = 2
 _number = int.from_bytes
@@ -92,6 +94,7 @@ class Banks:
         """Settle this page, and go on to the next that matters for the cycles before ``until``."""
         for port in self.ports:
             port.catch_up(self.end)
+            port.forget()
         matters = min([until, *(port.cycle(port.granted) for port in self.ports if port.needs)])
         shift = max((matters - len(self.asked) - self.first) // PAGE + 1, 1) * PAGE
         self.asked[:-shift] = self.asked[shift:]
@@ -154,6 +157,10 @@ class Port:
             if gate <= access and later > delay:
                 delay = later
         return access + delay
+
+    def forget(self) -> None:
+        """Drop the breaks that lie so far back that no process will ask about them."""
+        del self._breaks[1:-KEPT_BREAKS], self._delays[1:-KEPT_BREAKS]
 
     def grant(self, access: int, slack: int = 0) -> Waiting:
         """When an access is granted. The caller may hear of it ``slack`` cycles late."""
