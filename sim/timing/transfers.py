@@ -294,6 +294,7 @@ class DmaOut:
         """Where each starts in that memory, and its beats."""
         self._last_bursts: list[int] = []
         """Of each instruction."""
+        self._drained: float = LONG_AGO
 
     def processes(self) -> list[Process]:
         """Taking instructions and finishing them, and sending addresses to a shared memory."""
@@ -375,6 +376,22 @@ class DmaOut:
             last = yield from self._port.grant(end - 1, self._answer)
             answered = last + self._answer
             if self._channel:
+                answered = max(answered, self._drain(self._channel, number, end) + self._answer)
                 answered = max(answered, (yield from self._answered.at(self._last_bursts[number])))
             queue.done.append(answered + 1)
         self._machine.counts[Counter.HOST_WRITE_BYTES] = end * self._machine.config.host_bus_bytes
+
+    def _drain(self, channel: Channel, number: int, end: int) -> int:
+        """When an instruction's last beat would be read, if reads kept to the memory's pace.
+
+        Beats that the banks have held up come late, and then faster than a shared memory takes
+        them. Only the bursts that can be in flight together can pile up like that.
+        """
+        stop = self._last_bursts[number] + 1
+        start = self._last_bursts[number - 1] + 1 if number else 0
+        bursts = self._bursts[max(start, stop - latencies.BEATS_IN_FLIGHT) : stop]
+        beat = end - sum(beats for _, beats in bursts)
+        for _, beats in bursts:
+            self._drained = max(self._drained, self._port.cycle(beat)) + beats * channel.pace
+            beat += beats
+        return math.ceil(self._drained - channel.pace)

@@ -120,6 +120,16 @@ def test_packed_weights_are_within_three_percent(config, memory):
     assert [model.counters[each] for each in EXACT] == [rtl.counters[each] for each in EXACT]
 
 
+def test_writes_that_the_banks_held_up_still_keep_to_a_shared_memorys_pace():
+    queries, keys = np.zeros((2, 2, 24, 20), np.int8)
+    program = generate(einsum("hqd,hkd->hqk", queries, keys)[0], DEFAULT)
+    rtl, model = (
+        systolica.Device(DEFAULT, name, memory="shared").run(program, queries, keys).cycles
+        for name in ("verilator", "timing")
+    )
+    assert model == pytest.approx(rtl, rel=0.02)
+
+
 @pytest.mark.parametrize("bandwidth", [0, 0.02])
 def test_the_length_of_a_page_changes_nothing(monkeypatch, bandwidth):
     program = generate(topology.read("\n".join(SHORT)), ODD)
@@ -127,6 +137,7 @@ def test_the_length_of_a_page_changes_nothing(monkeypatch, bandwidth):
     config = dataclasses.replace(ODD, weight_bandwidth=bandwidth)
     whole = estimate(code, config)
     monkeypatch.setattr(banks, "PAGE", 100)
+    monkeypatch.setattr(banks, "KEPT_BREAKS", 100)
     assert estimate(code, config) == whole
 
 
