@@ -99,6 +99,7 @@ class _SharingLowerer(_transforms.DomainLowerer):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._copies: dict[int, Value] = {}
+        """By the original's ``id``, which stays its own while its fragment holds it."""
 
     def map_statements(self, fragment: Any, new_fragment: Any) -> None:
         self._copies.clear()

@@ -87,7 +87,7 @@ class Serial(serial.SerialBase):
 
     def _launch(self) -> None:
         command = [str(self.simulator()), *self._arguments]
-        # One exchange can take minutes, so the harness must not wait for its input to end.
+        # A busy harness would not notice for minutes that this process is gone.
         with ExitStack() as running:
             group = running.enter_context(processes.guarded_group())
             self._process = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, process_group=group)

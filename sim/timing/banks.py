@@ -27,7 +27,8 @@ PAGE = 2**16
 MARGIN = 16
 """Cycles that are kept from the page before."""
 KEPT_BREAKS = 2**13
-"""In a port's flow of accesses. Nothing looks back further than the bursts that are in flight."""
+"""A port remembers so many breaks in its flow. A process asks about an access at most a memory's
+latency, or the bursts in flight, after its grant."""
 ROW_BANKS = 2
 HALVES = 2
 _number = int.from_bytes

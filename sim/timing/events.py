@@ -17,7 +17,7 @@ LONG_AGO = -(10**9)
 
 
 class Log(array):  # type: ignore[type-arg]
-    """The cycles of a series of events, as far as they are known. Each takes eight bytes."""
+    """A number for each of a series of events, as a rule its cycle. Each takes eight bytes."""
 
     def __new__(cls, cycles: Iterable[int] = ()) -> Self:
         """One that starts with ``cycles``."""

@@ -295,6 +295,7 @@ class DmaOut:
         self._last_bursts: list[int] = []
         """Of each instruction."""
         self._drained: float = LONG_AGO
+        """When the beats so far would all be read, at that memory's pace."""
 
     def processes(self) -> list[Process]:
         """Taking instructions and finishing them, and sending addresses to a shared memory."""

@@ -346,7 +346,9 @@ def cycles_of_each(
     """As :func:`cycles`. A long program has few shapes, and each is worked out once."""
     known: dict[Hashable, Cycles] = {}
     for i in code:
-        key = shape_key(i), isinstance(i, isa.Transfer) and i.host % config.host_bus_bytes
+        # A transfer's beats also depend on the byte lane in which it starts.
+        lane = i.host % config.host_bus_bytes if isinstance(i, isa.Transfer) else 0
+        key = shape_key(i), lane
         if (found := known.get(key)) is None:
             found = known[key] = cycles(i, config, memory)
         yield found

@@ -44,7 +44,8 @@ WAIT_STARTS = range(0, len(Unit) * WAIT_BITS, WAIT_BITS)
 """The first bit of the wait for each unit, in the settings."""
 OPERANDS_START = round_up(WAIT_STARTS.stop, WORD_BITS)
 """The first bit of the operands, in the settings."""
-_WAIT_WORDS = 2**OPERANDS_START - 1
+_WAIT_WORDS: int = 2**OPERANDS_START - 1
+_REMEMBERED = 4096
 
 Kind = TypeVar("Kind", bound=Instruction)
 Cached = TypeVar("Cached", bound=Callable[..., Any])
@@ -205,10 +206,9 @@ class _Translator:
         self._addresses = [f for f in self._fields.values() if f.operand.role is ADDRESS]
         self._others = [f for f in self._fields.values() if f.operand.role is not ADDRESS]
         self._bits_of_others = sum(field.mask for field in self._others)
-        remembered = lru_cache(maxsize=4096)
-        self._remembered_settings = remembered(self._settings_of_others)
-        self._remembered_instruction = remembered(self._instruction_of_others)
-        self._remembered_words = remembered(self._words_named)
+        self._remembered_settings = lru_cache(_REMEMBERED)(self._settings_of_others)
+        self._remembered_instruction = lru_cache(_REMEMBERED)(self._instruction_of_others)
+        self._remembered_words = lru_cache(_REMEMBERED)(self._words_named)
 
     def settings(self, instruction: Instruction) -> int:
         """Those of ``instruction``. An operand out of range raises an error."""
@@ -218,15 +218,15 @@ class _Translator:
             if address := int(others.pop(field.name, 0)):
                 field.check(address, self._config)
                 settings |= address << field.start
-        return settings | self._remembered_settings(tuple(others.items()))
+        return settings | self._remembered_settings(tuple(others), *map(int, others.values()))
 
-    def _settings_of_others(self, others: tuple[tuple[str, int], ...]) -> int:
+    def _settings_of_others(self, names: tuple[str, ...], *values: int) -> int:
         settings = default_settings(self._kind, self._config)
-        for name, value in others:
+        for name, value in zip(names, values, strict=True):
             field = self._fields[name]
             if value != field.operand.default:
-                field.check(int(value), self._config)
-                settings = field.insert(settings, int(value))
+                field.check(value, self._config)
+                settings = field.insert(settings, value)
         return settings
 
     def instruction(self, settings: int) -> Instruction:
@@ -240,7 +240,7 @@ class _Translator:
         return at_zero.but(waits=_waits(settings & _WAIT_WORDS), **addresses)
 
     def _instruction_of_others(self, settings: int) -> Instruction:
-        others = {}
+        others: dict[str, Any] = {}
         changed = settings ^ default_settings(self._kind, self._config)
         for field in self._others:
             if changed & field.mask:
@@ -281,12 +281,12 @@ def _defaults(config: Config) -> dict[type[Instruction], int]:
     return {kind: default_settings(kind, config) for kind in INSTRUCTIONS}
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(_REMEMBERED)
 def _waits(bits: int) -> Waits:
     return tuple((bits >> start) % 2**WAIT_BITS for start in WAIT_STARTS)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(_REMEMBERED)
 def _wait_bits(waits: Waits) -> int:
     bits = 0
     for start, wait in zip(WAIT_STARTS, waits, strict=True):

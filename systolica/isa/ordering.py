@@ -76,6 +76,7 @@ class _Units:
     def _run(self, unit: Unit) -> Event:
         position, needs, tiles = self.queues[unit].popleft()
         start = self.started[unit][-1]
+        # A clock that counts an instruction already holds all that was known as that finished.
         for other, need in enumerate(needs):
             if need > start[other]:
                 start = _join(start, self.finished[other][need])

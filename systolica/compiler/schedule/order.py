@@ -181,6 +181,7 @@ def _starts(
         now = max(now, start)
         for each in heads.start(index, finish=start + busy + latency):
             starts[each] = now
+    assert len(starts) == len(drafts), "some instructions wait for each other"
     return starts
 
 

@@ -90,6 +90,6 @@ class Instruction:
 
     def but(self, **changes: Any) -> Self:
         """A copy with some other operands. It is quicker than ``dataclasses.replace``."""
-        copy = type(self)(**changes)
+        copy = type(self)(**changes)  # This checks their names.
         object.__setattr__(copy, "__dict__", vars(self) | changes)
         return copy
