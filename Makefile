@@ -12,8 +12,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 demo: .venv/with-base
 	@$(BIN)/systolica demo
 
+# Each core has a worker, so numpy's own threads would only spin and take their time.
 test: .venv/with-test
-	$(BIN)/python -m pytest --numprocesses auto --dist worksteal $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --dist worksteal $(ARGS)
 
 test-fpga: .venv/with-test-fpga
 	$(BIN)/python -m pytest tests/fpga $(ARGS)
