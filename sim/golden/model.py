@@ -3,11 +3,9 @@
 It defines what a program computes, and the hardware is tested against it. It knows nothing of time.
 """
 
-from functools import cache
-
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
+from systolica import blas
 from systolica.errors import MachineError
 from systolica.isa import instructions as isa
 from systolica.isa.keys import value_key
@@ -93,9 +91,6 @@ class Machine(State):
         return groups.reshape(-1, rows, cols)
 
 
-_libraries = cache(ThreadpoolController)
-
-
 class GoldenBackend:
     """Runs a program's instructions one by one. It gives values, and no cycles."""
 
@@ -117,8 +112,7 @@ class GoldenBackend:
         machine.begin(memory, program.weights)
         code = memory[step.start : step.start + step.size].tobytes()
         planned = plan(code, step.start, len(memory), program.config)
-        # The products are small: more threads would only wait for each other, and spin meanwhile.
-        with _libraries().limit(limits=1, user_api="blas"):
+        with blas.one_thread():
             for index, instruction in planned.work:
                 machine.execute(instruction, index)
         if planned.fault:

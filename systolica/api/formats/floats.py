@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from systolica import progress
+from systolica import blas, progress
 from systolica.api import files, samples
 from systolica.api.formats.model import SHAPES_ONLY, Model
 from systolica.api.samples import Arrays
@@ -58,6 +58,7 @@ class QuantizableModel(Model):
     def _quantized(self) -> Graph:
         """The graph of a file in float, from :meth:`_quantize`."""
 
+    @blas.one_thread()
     def _quantize(self, inputs: Sequence[Slot], read: Callable[[Arrays], RealGraph]) -> Graph:
         """The integer graph of a float model. It also sets ``layer_errors``.
 
