@@ -262,14 +262,27 @@ class Fetcher:
         loaded = yield from machine.loaded.at(len(machine.pushed) - self._config.weight_fifo_tiles)
         return loaded + latencies.FIFO_ROOM
 
-    def _read_buffer(self, banks: Integers, taken: int, earliest: int) -> Waiting:
-        """Read a parcel from ``banks``. Returns when it is taken, from ``earliest`` on."""
+    def _read_buffer(self, banks: Integers, taken: int, earliest: list[int]) -> Process:
+        """Read a parcel from each of ``banks``, and note in ``_passed`` when the last are taken.
+
+        The first parcels are taken no sooner than their ``earliest``, and the others as quickly as
+        they come. A read needs the place of an earlier parcel, so each such wait holds up a read.
+        """
         port = self._port
         passed = self._passed
-        port.request(max(taken + latencies.WEIGHT_BUFFER_READ, passed[0] + 1), banks)
-        read = yield from port.grant(port.requested - 1)
-        passed.append(max(read + latencies.STREAMED_READ, passed[-1] + 1, earliest))
-        return passed[-1]
+        first = port.requested
+        count = len(banks)
+        turns = [*passed]
+        for cycle in earliest:
+            turns.append(max(turns[-1] + 1, cycle))
+        port.request(taken + latencies.WEIGHT_BUFFER_READ, banks)
+        for access, left in enumerate(turns[:count], first):
+            port.hold(access, left + 1)
+        yield from port.grant(first + count - 1)
+        del turns[: len(passed)]
+        for number in range(count)[-len(passed) :]:
+            in_turn = turns[number] if number < len(turns) else turns[-1] + 1 + number - len(turns)
+            passed.append(max(port.cycle(first + number) + latencies.STREAMED_READ, in_turn))
 
     def _finish_reading(self) -> None:
         """Note when the loops over the buffer took their last step. They run ``SKID`` ahead."""
@@ -279,20 +292,25 @@ class Fetcher:
         """Push tiles that lie in the buffer in a weight format, and go through the decoder."""
         config = self._config
         banks = self._machine.banks
-        chunks = banks.of(_chunks(i, config) + banks.origins[Kind.READ])[:, None]
+        chunks = banks.of(_chunks(i, config) + banks.origins[Kind.READ])
         first = 0
         free = self._after_last_tile(i)
         # The decoder may still be busy with the instruction before.
         earliest = LONG_AGO if self._decoding else self._accepted
         for stop, cycles in _shares(i, len(chunks), config):
             opens = max(free, (yield from self._room()))
-            for number, chunk in enumerate(chunks[first:stop]):
+            count = stop - first
+            start = chunks[first:stop][:FIRST_CHUNKS]
+            rest = chunks[first + FIRST_CHUNKS : stop]
+            if len(start):
+                yield from self._read_buffer(start, taken, [earliest])
+                opens = max(opens, self._passed[-1] + _DECODED - 1)
+            if len(rest):
                 # The decoder makes room for further chunks as it works through the tile.
-                if number >= DECODER_CHUNKS:
-                    earliest = opens + (number - DECODER_CHUNKS) * cycles // (stop - first)
-                passed = yield from self._read_buffer(chunk, taken, earliest)
-                if number < FIRST_CHUNKS:
-                    opens = max(opens, passed + _DECODED - 1)
+                turns = [earliest] * (DECODER_CHUNKS - FIRST_CHUNKS)
+                turns += [opens + n * cycles // count for n in range(count - DECODER_CHUNKS)]
+                yield from self._read_buffer(rest, taken, turns)
+                earliest = turns[-1]
             first = stop
             free = max(opens + cycles, self._passed[-1] + _DECODED + 1)
             self._machine.pushed.append(free - 1)
@@ -311,36 +329,15 @@ class Fetcher:
             if i.transpose:
                 # The transposer has two halves, so this tile needs the second last one gone.
                 opens = pushed[-2] - 1 if len(pushed) > 1 else LONG_AGO
-            yield from self._read_tile(tile, taken, opens)
+            # The first parcel can wait in the fetcher's register until the way opens.
+            yield from self._read_buffer(tile, taken, [self._accepted, opens])
+            self._accepted = max(self._passed[-1] + 1, opens)
             if i.transpose:
                 pushed.append(max(self._accepted + latencies.TRANSPOSE, room) + config.rows - 1)
             else:
                 pushed.append(self._accepted)
             free = pushed[-1] + 1
         self._finish_reading()
-
-    def _read_tile(self, banks: Integers, taken: int, opens: int) -> Process:
-        """As :meth:`_read_buffer` for each parcel of a tile, but with one request for them all.
-
-        The first parcel may wait in the fetcher's register until the way ``opens``. A read needs
-        the place of an earlier parcel, so those two waits hold up two reads. From there on,
-        parcels leave as quickly as they come.
-        """
-        port = self._port
-        passed = self._passed
-        first = port.requested
-        count = len(banks)
-        earliest = max(passed[-1] + 1, self._accepted)
-        second = max(earliest + 1, opens)
-        port.request(taken + latencies.WEIGHT_BUFFER_READ, banks)
-        for number, left in zip(range(count), [*passed, earliest, second], strict=False):
-            port.hold(first + number, left + 1)
-        yield from port.grant(first + count - 1)
-        for number in range(count)[-len(passed) :]:
-            read = port.cycle(first + number)
-            in_turn = second + number - 1 if number else earliest
-            passed.append(max(read + latencies.STREAMED_READ, in_turn))
-        self._accepted = max(passed[-1] + 1, opens)
 
 
 _DECODED = latencies.UNPACK + 2
