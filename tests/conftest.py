@@ -1,5 +1,6 @@
 """Fixtures for the whole suite."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,12 @@ from systolica.sim.rtl.toolchain import cache_folder
 from tests import real_models
 
 BESIDE_THE_CLONE = Path(__file__).resolve().parents[2] / "shared" / "models"
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector its many walks through all tests and the modules they import."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

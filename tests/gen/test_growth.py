@@ -4,7 +4,9 @@
 
 import pytest
 from amaranth.hdl._nir import Netlist
+from amaranth.hdl._xfrm import DomainLowerer
 
+from systolica.gen import amaranth_internals
 from systolica.gen.verilog.package import verilog
 from systolica.isa.config import Config
 
@@ -22,6 +24,8 @@ def nets(side, monkeypatch):
         if netlist.modules[0].name == ("systolica",):
             raise Counted
 
+    # With Amaranth's own class, the netlist shows each use of an expression.
+    monkeypatch.setattr(amaranth_internals, "_SharingLowerer", DomainLowerer)
     monkeypatch.setattr(Netlist, "check_comb_cycles", count)
     with pytest.raises(Counted):
         verilog(Config(rows=side, cols=side))
