@@ -299,9 +299,10 @@ class Fetcher:
         earliest = LONG_AGO if self._decoding else self._accepted
         for stop, cycles in _shares(i, len(chunks), config):
             opens = max(free, (yield from self._room()))
-            count = stop - first
-            start = chunks[first:stop][:FIRST_CHUNKS]
-            rest = chunks[first + FIRST_CHUNKS : stop]
+            tile = chunks[first:stop]
+            count = len(tile)
+            start = tile[:FIRST_CHUNKS]
+            rest = tile[FIRST_CHUNKS:]
             if len(start):
                 yield from self._read_buffer(start, taken, [earliest])
                 opens = max(opens, self._passed[-1] + _DECODED - 1)

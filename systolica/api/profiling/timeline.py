@@ -121,7 +121,7 @@ def _work(i: Instruction, config: Config, memory: MemorySystem) -> float:
             return cost.fetch_cycles(i, config, memory)
         case isa.MatrixMultiply():
             return i.tiles_popped(config) * cost.vectors(i)
-    return cost.cycles(i, config, memory)[0]
+    return cost.cycles(i, config, memory).busy
 
 
 def _layers(code: Sequence[Instruction], layers: int, last: int) -> list[int]:

@@ -195,4 +195,4 @@ def _overlap(a: range, b: range) -> range:
 
 def as_image(view: Tensor) -> Tensor:
     """A view of one image, without the batch's axis."""
-    return Tensor(view.storage, view.dtype, view.shape[1:], view.strides[1:], view.offset)
+    return view.without_outer(1)

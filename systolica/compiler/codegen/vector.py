@@ -145,5 +145,4 @@ def _suits_dma(room: Room, source: Tensor, result: Tensor) -> bool:
 
 def _inner(view: Tensor, rank: int) -> Tensor:
     """A task's view without the outer axes, of which it has one index each."""
-    inner = slice(rank - LOOPS, None)
-    return Tensor(view.storage, view.dtype, view.shape[inner], view.strides[inner], view.offset)
+    return view.without_outer(rank - LOOPS)

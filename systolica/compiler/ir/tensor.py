@@ -148,6 +148,10 @@ class Tensor:
         skipped = sum(r.start * stride for r, stride in zip(ranges, self.strides, strict=False))
         return Tensor(self.storage, self.dtype, shape, self.strides, self.offset + skipped)
 
+    def without_outer(self, axes: int) -> "Tensor":
+        """The view at index 0 of its first ``axes``: quicker than indexing."""
+        return Tensor(self.storage, self.dtype, self.shape[axes:], self.strides[axes:], self.offset)
+
     def parts(self, dtype: DTypeLike) -> "Tensor":
         """The view with one more axis, along each value's parts of ``dtype``, from the lowest."""
         kind = np.dtype(dtype)
